@@ -1,0 +1,57 @@
+"""Train Gymnasium policies with Group Evolution Strategies."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gres_gym.errors import GresError as GresError
+    from gres_gym.methods.base import Method as Method
+    from gres_gym.methods.registry import optimiser as optimiser
+    from gres_gym.methods.registry import register as register
+    from gres_gym.methods.settings import EpisodeSettings as EpisodeSettings
+    from gres_gym.policy.policy import Policy as Policy
+    from gres_gym.policy.population import Population as Population
+    from gres_gym.study.compare import compare as compare
+    from gres_gym.study.report import report as report
+    from gres_gym.study.tune import tune as tune
+    from gres_gym.training.progress import Progress as Progress
+    from gres_gym.training.record import Run as Run
+    from gres_gym.training.saved import evaluate as evaluate
+    from gres_gym.training.saved import export as export
+    from gres_gym.training.saved import load as load
+    from gres_gym.training.start import resume as resume
+    from gres_gym.training.start import train as train
+    from gres_gym.turns.wrapper import GroupTurnEnv as GroupTurnEnv
+
+# Imported on first use, so that the wrapper and `--help` load neither torch nor Numba.
+_HOMES = {
+    "EpisodeSettings": "methods.settings",
+    "GresError": "errors",
+    "GroupTurnEnv": "turns.wrapper",
+    "Method": "methods.base",
+    "Policy": "policy.policy",
+    "Population": "policy.population",
+    "Progress": "training.progress",
+    "Run": "training.record",
+    "compare": "study.compare",
+    "evaluate": "training.saved",
+    "export": "training.saved",
+    "load": "training.saved",
+    "optimiser": "methods.registry",
+    "register": "methods.registry",
+    "report": "study.report",
+    "resume": "training.start",
+    "train": "training.start",
+    "tune": "study.tune",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gres_gym' has no attribute {name!r}")
+    return getattr(import_module(f"gres_gym.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

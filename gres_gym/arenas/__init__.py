@@ -1,0 +1,1 @@
+"""Where members play: an arena takes a plan and returns a trace."""

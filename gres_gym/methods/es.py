@@ -1,0 +1,33 @@
+"""OpenAI-ES (Salimans et al., 2017): mirrored pairs, centred ranks and Adam."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from gres_gym.arrays import Array
+from gres_gym.methods.base import Method
+from gres_gym.methods.settings import AscentSettings
+from gres_gym.methods.steps import Adam, centred_ranks
+from gres_gym.policy.population import Population
+
+
+class ESSettings(AscentSettings):
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    """Adam's first-moment decay."""
+
+
+class ES(Method):
+    """OpenAI-ES: mirrored pairs, centred ranks, Adam."""
+
+    Settings = ESSettings
+    runs_on_tensors = True
+
+    def setup(self) -> None:
+        self.adam = Adam(self.parent, self.settings.momentum)
+
+    def update(self, population: Population, fitness: Array) -> None:
+        self.ascend(population.combine(centred_ranks(fitness)))
+
+    def ascend(self, gradient: Array) -> None:
+        """Adam ignores the gradient's scale, so estimates need no constant factors."""
+        self.parent = self.parent + self.rate * self.adam.direction(gradient)

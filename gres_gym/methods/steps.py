@@ -1,0 +1,50 @@
+"""Fitness shaping, and the rules that turn a gradient estimate into a step."""
+
+from gres_gym.arrays import Array, namespace
+from gres_gym.state import Stateful
+
+
+def centred_ranks(fitness: Array) -> Array:
+    """Ranks scaled to [−0.5, 0.5]. Ties share their mean rank, so flat fitness gives zeros."""
+    xp, count = namespace(fitness), len(fitness)
+    order = xp.argsort(fitness)
+    ordered, ranks = fitness[order], xp.empty_like(fitness)
+    doubled = xp.searchsorted(ordered, ordered) + xp.searchsorted(ordered, ordered, side="right") - count
+    ranks[order] = xp.astype(doubled, fitness.dtype) / (2 * max(count - 1, 1))
+    return ranks
+
+
+def standardised(fitness: Array) -> Array:
+    xp = namespace(fitness)
+    if xp.max(fitness) == xp.min(fitness):
+        return xp.zeros_like(fitness)
+    return (fitness - xp.mean(fitness)) / xp.std(fitness)
+
+
+def elite_weights(fitness: Array, share: float) -> Array:
+    """Equal weights, adding up to 1, on the best `share` of members. Those tied at the cut share its places."""
+    xp, places = namespace(fitness), max(1, round(share * len(fitness)))
+    cut = xp.sort(fitness)[-places]
+    above, tied = xp.astype(fitness > cut, fitness.dtype), xp.astype(fitness == cut, fitness.dtype)
+    return (above + tied * (places - xp.sum(above)) / xp.sum(tied)) / places
+
+
+def length(vector: Array) -> Array:
+    xp = namespace(vector)
+    return xp.sqrt(xp.sum(vector * vector))
+
+
+class Adam(Stateful):
+    """Kingma and Ba (2015), algorithm 1."""
+
+    def __init__(self, parent: Array, momentum: float, memory: float = 0.99) -> None:
+        self._momentum, self._memory = momentum, memory
+        self.mean, self.square, self.count = parent * 0, parent * 0, 0
+
+    def direction(self, gradient: Array) -> Array:
+        """The step for a learning rate of 1."""
+        self.count += 1
+        self.mean = self.mean + (1 - self._momentum) * (gradient - self.mean)
+        self.square = self.square + (1 - self._memory) * (gradient * gradient - self.square)
+        correction = (1 - self._memory**self.count) ** 0.5 / (1 - self._momentum**self.count)
+        return correction * self.mean / (namespace(gradient).sqrt(self.square) + 1e-12)

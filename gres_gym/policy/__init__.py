@@ -1,0 +1,1 @@
+"""Spaces to and from vectors, networks, noise, the policy bank and the saved policy."""

@@ -1,0 +1,86 @@
+"""Everything about a policy except its numbers."""
+
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from gres_gym.errors import UsageError
+from gres_gym.imports import name_of
+from gres_gym.policy.actions import ActionCodec
+from gres_gym.policy.network import MLP, Network
+from gres_gym.policy.observations import ObservationCodec
+from gres_gym.policy.spaces import describe
+
+KINDS = ("auto", "mlp", "linear", "recurrent", "toeplitz", "cnn")
+
+
+def _is_picture(space: Space) -> bool:
+    return isinstance(space, spaces.Box) and len(space.shape) in (2, 3)
+
+
+class Architecture:
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        policy: Any = "mlp",
+        hidden: tuple[int, ...] = (32, 32),
+        activation: Literal["tanh", "relu"] = "tanh",
+        seed: int = 0,
+    ) -> None:
+        """`policy` is one of KINDS, a torch module, or a function (observation space, outputs) → module."""
+        self.observations, self.actions = ObservationCodec(observation_space), ActionCodec(action_space)
+        if policy == "auto":
+            is_image = _is_picture(observation_space) and observation_space.dtype == np.uint8
+            policy = "cnn" if is_image and self.observations.size >= 256 else "mlp"
+        if policy == "cnn" and not _is_picture(observation_space):
+            raise UsageError(
+                f"policy=cnn needs a Box of 2 or 3 dimensions, not {observation_space}; use policy=mlp"
+            )
+        if policy == "recurrent" and not hidden:
+            raise UsageError("policy=recurrent needs a hidden layer; give one, such as hidden=32")
+        self.kind: str = policy if isinstance(policy, str) else name_of(policy)
+        self.hidden, self.activation = () if policy == "linear" else tuple(hidden), activation
+        inputs, outputs = self.observations.size, self.actions.outputs
+        self.network: Network
+        if policy in KINDS and policy != "cnn":
+            self.network = MLP(
+                inputs, self.hidden, outputs, activation, policy == "recurrent", policy == "toeplitz"
+            )
+        else:
+            from gres_gym.policy.modules import ModuleNetwork, convolutional
+
+            build = (
+                partial(convolutional, hidden=self.hidden, activation=activation)
+                if policy == "cnn"
+                else policy
+            )
+            self.network = ModuleNetwork(build, observation_space, outputs, seed)
+        self.size = self.network.bounds[-1]
+
+    def runs_on_numba(self, device: str | None) -> bool:
+        return device is None and isinstance(self.network, MLP)
+
+    def check_spaces(self, observation_space: Space, action_space: Space, owner: str) -> None:
+        for kind, own, other in (
+            ("observation", self.observations.space, observation_space),
+            ("action", self.actions.space, action_space),
+        ):
+            # Observation bounds play no part in a policy, and may vary with an env's kwargs.
+            alike = kind == "observation" and isinstance(own, spaces.Box) and own.shape == other.shape
+            if own != other and not alike:
+                raise UsageError(
+                    f"the policy has the {kind} space {own}, but {owner} has {other}; "
+                    "use the same env, kwargs and wrappers for both"
+                )
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "observation_space": describe(self.observations.space),
+            "action_space": describe(self.actions.space),
+            "policy": self.kind,
+            "hidden": list(self.hidden),
+            "activation": self.activation,
+        }

@@ -1,0 +1,1 @@
+"""Comparisons, tuning, statistics and the report."""

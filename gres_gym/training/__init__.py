@@ -1,0 +1,1 @@
+"""The training loop, evaluation, presets and the run folder."""

@@ -1,0 +1,1 @@
+"""Turn order, credit rules and GroupTurnEnv. Nothing here imports torch or Numba."""
