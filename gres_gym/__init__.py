@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gres_gym.policy.policy import Policy as Policy
     from gres_gym.policy.population import Population as Population
     from gres_gym.study.compare import compare as compare
+    from gres_gym.study.compare import resume_comparison as resume_comparison
     from gres_gym.study.report import report as report
     from gres_gym.study.tune import tune as tune
     from gres_gym.training.progress import Progress as Progress
@@ -41,6 +42,7 @@ _HOMES = {
     "register": "methods.registry",
     "report": "study.report",
     "resume": "training.start",
+    "resume_comparison": "study.compare",
     "train": "training.start",
     "tune": "study.tune",
 }

@@ -38,7 +38,7 @@ class Stateful:
         for name, holder, key in public:
             value = holder[key]
             if isinstance(value, list):
-                public.extend((f"{name}.{index}", value, index) for index in range(len(value)))  # noqa: B909
+                public.extend((f"{name}.{index}", value, index) for index in range(len(value)))
             elif isinstance(value, Stateful | int | float) or hasattr(value, "dtype"):
                 yield name, holder, key
 

@@ -1,6 +1,7 @@
 """From what the user named to environments."""
 
 import ast
+import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +28,8 @@ WrapperSource: TypeAlias = str | Callable[[Any], Any]
 
 # Gymnasium gives Pendulum no threshold; −200 means that it swings up and stays up.
 _THRESHOLDS = {"Pendulum-v1": -200.0}
-_EXTRAS = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
+_MUJOCO = "gymnasium.envs.mujoco"
+_EXTRAS = {"gymnasium.envs.box2d": "box2d", _MUJOCO: "mujoco"}
 
 
 def find_spec(env_id: str) -> EnvSpec:
@@ -64,6 +66,13 @@ def find_wrapper(source: WrapperSource) -> Callable[[Any], Any]:
             f"cannot read the wrapper {source!r}; write it as Name or Name(key=value, ...)"
         ) from error
     return lambda env: wrapper(env, *values, **named)
+
+
+def _route_mujoco_warnings() -> None:
+    """Left alone, MuJoCo repeats a warning for every lane and writes a log into the working folder."""
+    mujoco = import_extra("mujoco", "mujoco", "a MuJoCo env")
+    if mujoco.get_mju_user_warning() is None:
+        mujoco.set_mju_user_warning(logging.getLogger("gres_gym.mujoco").info)
 
 
 def _time_limits(env: Any) -> Iterator[int]:
@@ -106,6 +115,8 @@ class EnvMaker:
     episode_cap: int | None = None
 
     def __call__(self) -> Any:
+        if isinstance(self.source, EnvSpec) and str(self.source.entry_point).startswith(_MUJOCO):
+            _route_mujoco_warnings()
         if isinstance(self.source, gym.Env | VectorEnv):
             env = self.source
         else:

@@ -8,6 +8,7 @@ from gres_gym.arenas.plan import Plan, Trace
 from gres_gym.arrays import Array, like, namespace, to_numpy
 from gres_gym.errors import UsageError
 from gres_gym.methods.settings import EpisodeSettings
+from gres_gym.methods.steps import orthogonalised
 from gres_gym.policy.architecture import Architecture
 from gres_gym.policy.observations import Scaling
 from gres_gym.policy.population import NOISE_OFFSETS, Population
@@ -61,17 +62,21 @@ class Method(Stateful):
     @classmethod
     def memory_needed(cls, settings: Any, size: int) -> int:
         """Bytes for the method's own arrays, with `size` parameters."""
-        return 32 * size
-
-    @classmethod
-    def check(cls, settings: Any, architecture: Architecture) -> None:
-        """Raise UsageError, before any work, if the method cannot train this policy."""
+        return 32 * size + 8 * size * settings.population * getattr(settings, "orthogonal", False)
 
     # Ways to make a population.
 
     def gaussian(self, rng: np.random.Generator, sigma: Array) -> Population:
         """Members with standard normal noise, times `sigma`: one number, or one a parameter."""
+        if getattr(self.settings, "orthogonal", False):
+            return self.along(self.normal_rows(rng), sigma)
         return self._population(sigma, self.seed, rng.integers(NOISE_OFFSETS, size=self.directions))
+
+    def normal_rows(self, rng: np.random.Generator) -> np.ndarray:
+        """Standard normal directions, one a row; orthogonal if the settings say so."""
+        offsets = rng.choice(NOISE_OFFSETS, self.directions, replace=False)
+        rows = self._population(1.0, self.seed, offsets).to(None).slices(offsets, 0, len(self.parent))
+        return orthogonalised(rows) if getattr(self.settings, "orthogonal", False) else rows
 
     def along(self, directions: np.ndarray, sigma: Array = 1.0) -> Population:
         """Members at `parent + sigma · direction`, for `self.directions` rows; mirrored too if the method is."""

@@ -1,18 +1,14 @@
 """OpenAI-ES (Salimans et al., 2017): mirrored pairs, centred ranks and Adam."""
 
-from typing import Annotated
-
-from pydantic import Field
-
 from gres_gym.arrays import Array
 from gres_gym.methods.base import Method
-from gres_gym.methods.settings import AscentSettings
+from gres_gym.methods.settings import AscentSettings, Momentum
 from gres_gym.methods.steps import Adam, centred_ranks
 from gres_gym.policy.population import Population
 
 
 class ESSettings(AscentSettings):
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    momentum: Momentum = 0.5
     """Adam's first-moment decay."""
 
 

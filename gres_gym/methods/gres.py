@@ -1,14 +1,13 @@
 """Group Evolution Strategies (Armstrong, Jasson and Srouji): ES whose members take turns in an episode."""
 
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Literal
 
 import numpy as np
-from pydantic import Field
 
 from gres_gym.arrays import Array, like, namespace
 from gres_gym.methods.es import ES, ESSettings
-from gres_gym.methods.settings import Count
+from gres_gym.methods.settings import Count, EliteShare
 from gres_gym.methods.steps import centred_ranks, elite_weights
 from gres_gym.policy.population import Population
 
@@ -20,7 +19,7 @@ class GresSettings(ESSettings):
     """Each member perturbs, and stores, one layer only."""
     recombination: Literal["gradient", "elite"] = "gradient"
     """gradient steps as es does; elite moves to the mean of the best members."""
-    elite_share: Annotated[float, Field(gt=0, lt=1)] = 0.25
+    elite_share: EliteShare = 0.25
     """The share of members that elite recombination keeps."""
 
     def natural_group_size(self, layers: int) -> int:

@@ -35,7 +35,11 @@ def whole_number(value: Any) -> Any:
 
 def _widths(value: Any) -> Any:
     if isinstance(value, str):
-        return value.strip("[]() ").replace("x", ",").replace(",", " ").split()
+        return (
+            []
+            if value.lower() == "none"
+            else value.strip("[]() ").replace("x", ",").replace(",", " ").split()
+        )
     return [value] if isinstance(value, int) else value
 
 
@@ -53,6 +57,8 @@ Count = Annotated[int, Field(gt=0), BeforeValidator(whole_number)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Momentum = Annotated[float, Field(ge=0, lt=1)]
+EliteShare = Annotated[float, Field(gt=0, lt=1)]
 Widths = Annotated[tuple[PositiveInt, ...], BeforeValidator(_widths)]
 Function = Annotated[Any, _name_or_code("function", ()), _LABEL]
 CODE_SETTINGS = ("policy", "credit", "surrogate")
@@ -150,6 +156,8 @@ class AscentSettings(EpisodeSettings):
     """The step size, in unit-scale weights."""
     decay: Share = 0.9
     """The share of the learning rate that is gone after decay_steps."""
+    orthogonal: bool = False
+    """Make a generation's noise directions orthogonal to each other."""
 
 
 _Model = TypeVar("_Model", bound=BaseModel)

@@ -1,4 +1,6 @@
-"""Fitness shaping, and the rules that turn a gradient estimate into a step."""
+"""Arithmetic that methods share: fitness shaping, directions, and Adam."""
+
+import numpy as np
 
 from gres_gym.arrays import Array, namespace
 from gres_gym.state import Stateful
@@ -29,9 +31,19 @@ def elite_weights(fitness: Array, share: float) -> Array:
     return (above + tied * (places - xp.sum(above)) / xp.sum(tied)) / places
 
 
-def length(vector: Array) -> Array:
-    xp = namespace(vector)
-    return xp.sqrt(xp.sum(vector * vector))
+def orthogonalised(rows: np.ndarray) -> np.ndarray:
+    """Gram-Schmidt in blocks of as many rows as there are columns, keeping each row's length.
+
+    Each row of a Gaussian matrix is then still Gaussian (Choromanski et al., 2018).
+    """
+    blocks = []
+    for first in range(0, len(rows), rows.shape[1]):
+        block = rows[first : first + rows.shape[1]]
+        # Going through the Gram matrix is far faster than QR, but a nearly square block needs float64 for it.
+        block = block if 2 * len(block) < rows.shape[1] else block.astype(np.float64)
+        gram = block @ block.T
+        blocks.append(np.sqrt(gram.diagonal())[:, None] * np.linalg.inv(np.linalg.cholesky(gram)) @ block)
+    return np.concatenate(blocks, dtype=np.float32)
 
 
 class Adam(Stateful):

@@ -78,4 +78,5 @@ class Evaluator(Stateful):
             std_return=returns.std(),
             episodes=len(returns),
             capped_episodes=self._capped,
+            episode_cap=None if self._task.time_limit else self._task.horizon,
         )

@@ -4,6 +4,7 @@ import csv
 import io
 import platform
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -78,6 +79,14 @@ def claim(path: Path, must_be_empty: bool) -> Iterator[None]:
     try:
         check_empty()
         yield
+    except BaseException as error:
+        if any((path / name).is_file() for name in ("run.json", "compare.json")) and not isinstance(
+            error, FolderError
+        ):
+            error.__notes__ = [
+                f"what was saved is kept; go on with: gres-gym resume {shlex.quote(str(path))}"
+            ]
+        raise
     finally:
         lock.release()
 

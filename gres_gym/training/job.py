@@ -96,10 +96,10 @@ def prepare(request: Request, is_resolved: bool = False) -> Iterator[Job]:
         architecture.check_spaces(eval_task.observation_space, eval_task.action_space, "the evaluation env")
         if init:
             _check_init(init, architecture, task)
-        labels = {name: asked[name] for name in CODE_SETTINGS if isinstance(asked.get(name), str)}
+        code = {name: asked[name] for name in CODE_SETTINGS if name in asked}
         resolved = {
             "steps": steps,
-            "settings": settings.model_dump(mode="json") | labels,
+            "settings": settings.model_dump(mode="json") | code,
             "preset": request.preset if is_resolved else preset is not None,
             "threshold": next(
                 (x for x in (request.target, request.threshold, task.threshold) if x is not None), None
@@ -110,7 +110,6 @@ def prepare(request: Request, is_resolved: bool = False) -> Iterator[Job]:
         if issubclass(method, Method):
             placement = place(request, task, architecture, settings)
             check_memory(memory_needs(method, settings, architecture, placement, task.horizon))
-            method.check(settings, architecture)
             _check_budget(steps, settings, task)
         else:
             placement = method.place(request, task, architecture, settings)

@@ -51,7 +51,7 @@ def run_job(job: Job, folder: RunFolder, callbacks: Sequence[Callback], began: f
             # Our matrices are small, so BLAS threads would only fight the workers for their cores.
             stack.enter_context(threadpool_limits(1))
         else:
-            learner = stack.enter_context(closing(job.method(job)))
+            learner = stack.enter_context(closing(job.method.learner(job)))
         evaluator = Evaluator(job.eval_task, job.architecture, crew, crew.device)
         loop = _Loop(job, folder, learner, evaluator, began)
         if job.request.tensorboard:
@@ -116,10 +116,7 @@ class _Loop(Stateful):
         self.tried, self.faults = kept * self.tried + tried, kept * self.faults + advance.dropped
         self.dropped += advance.dropped
         if self.faults > max(20, _FREQUENT_FAULTS * self.tried):
-            raise EnvError(
-                f"{NOT_FINITE} in {self.faults / self.tried:.0%} of recent episodes; fix the env, "
-                f"then: gres-gym resume {self._folder.path}"
-            )
+            raise EnvError(f"{NOT_FINITE} in {self.faults / self.tried:.0%} of recent episodes; fix the env")
 
     def _train_return(self) -> float | None:
         return self.returns / self.episodes if self.episodes else None

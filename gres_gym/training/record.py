@@ -22,6 +22,8 @@ class Score(BaseModel):
     episodes: int
     capped_episodes: int
     """Those of them that `episode_cap` cut short."""
+    episode_cap: int | None
+    """None if the env has a time limit of its own."""
 
 
 class Run(Score):

@@ -121,13 +121,16 @@ def resume(
             )
         if done and done.stopped_by == "target":
             request = request.model_copy(update={"target": None})
-        with prepare(request, is_resolved=True) as job:
-            if folder.has_policy:
-                saved = folder.policy(job.settings.policy)
-                saved.architecture.check_spaces(
-                    job.task.observation_space, job.task.action_space, job.task.name
-                )
-                job.architecture.network.restore_constants(saved.architecture.network.constants())
-            folder.checkpoint()  # A damaged one must fail before anything is written.
-            folder.write_request(job.request.stored())
-            return run_job(job, folder, callbacks, began)
+        return carry_on(request, folder, callbacks, began)
+
+
+def carry_on(request: Request, folder: RunFolder, callbacks: Sequence[Callback], began: float) -> Run:
+    """Run a resolved request in a claimed folder, from its checkpoint if it has one."""
+    with prepare(request, is_resolved=True) as job:
+        if folder.has_policy:
+            saved = folder.policy(job.settings.policy).architecture
+            saved.check_spaces(job.task.observation_space, job.task.action_space, job.task.name)
+            job.architecture.network.restore_constants(saved.network.constants())
+        folder.checkpoint()  # A damaged one must fail before anything is written.
+        folder.write_request(job.request.stored())
+        return run_job(job, folder, callbacks, began)

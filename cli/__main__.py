@@ -1,0 +1,3 @@
+from gres_gym_cli.app import main
+
+main()

@@ -1,0 +1,231 @@
+"""What the commands print. Results go to stdout and progress to stderr; a pipe gets plain lines."""
+
+import csv
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from gres_gym.study.cells import caption, count, number, table, with_interval
+
+_PLAIN_LINE_SECONDS = 5.0
+_REDRAW_SECONDS = 0.1
+
+
+def _console(file: Any) -> Console:
+    # Markup is off so that users' names stay text, and a pipe's lines are never folded.
+    return Console(
+        file=file, markup=False, highlight=False, emoji=False, width=None if file.isatty() else 400
+    )
+
+
+class Output:
+    def __init__(self, as_json: bool) -> None:
+        self._json = None
+        if as_json:  # Envs print too, also from C, so everything but the result is sent to stderr.
+            self._json = os.fdopen(os.dup(1), "w")
+            os.dup2(2, 1)
+        self._console, self._status = _console(sys.stdout), _console(sys.stderr)
+
+    def _printed_as_json(self, value: Any) -> bool:
+        if self._json:
+            print(json.dumps(value, default=str), file=self._json, flush=True)
+        return self._json is not None
+
+    def _say(self, text: str, style: str | None = None) -> None:
+        self._console.print(text, style=style, soft_wrap=True)
+
+    def _table(self, headings: list[str], lines: list[list[str]], numeric: bool = True) -> None:
+        grid = Table(
+            box=box.SIMPLE_HEAD if self._console.is_terminal else None,
+            pad_edge=False,
+            show_edge=False,
+            collapse_padding=numeric and self._console.is_terminal,
+        )
+        for index, heading in enumerate(headings):
+            grid.add_column(Text(heading), justify="right" if index and numeric else "left", overflow="fold")
+        for line in lines:
+            grid.add_row(*map(Text, line))
+        self._console.print(grid)
+
+    @contextmanager
+    def training(self) -> Iterator[Callable[[Any], None]]:
+        """Gives the callback that shows a run's progress."""
+        columns = (
+            progress.SpinnerColumn(),
+            progress.BarColumn(16),
+            progress.TextColumn("{task.description}", markup=False),
+        )
+        is_live = self._status.is_terminal
+        bar = progress.Progress(
+            *columns, console=self._status, transient=True, disable=not is_live, refresh_per_second=5
+        )
+        task = bar.add_task("starting; the very first run compiles for a few seconds", total=None)
+        due, first = 0.0, None
+
+        def show(now: Any) -> None:
+            nonlocal due, first
+            if (clock := time.monotonic()) < due:
+                return
+            due, first = (
+                clock + (_REDRAW_SECONDS if is_live else _PLAIN_LINE_SECONDS),
+                first or (clock, now.fraction),
+            )
+            returns = [x for x in (now.eval_return, now.train_return) if x is not None]
+            parts = [f"{count(now.steps)} steps", f"{count(now.steps / now.train_seconds)} steps/s"]
+            parts += [f"return {number(returns[0])}"] if returns else []
+            if now.fraction > first[1]:
+                parts.append(
+                    f"{(clock - first[0]) * (1 - now.fraction) / (now.fraction - first[1]):.0f} s left"
+                )
+            if is_live:
+                bar.update(task, total=1.0, completed=now.fraction, description=", ".join(parts))
+            else:
+                self._status.print(", ".join(parts))
+
+        if not is_live:
+            yield show
+            return
+        with bar:
+            yield show
+
+    def _curve(self, folder: Path) -> None:
+        import plotext
+
+        with (folder / "metrics.csv").open(newline="") as file:
+            points = [
+                (int(row["steps"]), float(row["train_return"]))
+                for row in csv.DictReader(file)
+                if row["train_return"]
+            ]
+        if len(points) > 2:
+            (steps, returns), figure = zip(*points, strict=True), plotext.figure
+            figure.plot_size(min(self._console.width, 90), 15)
+            figure.theme("colorless")
+            figure.draw(figure.signal(steps, returns, marker="braille").lines())
+            ticks = [steps[-1] * quarter / 4 for quarter in range(1, 5)]
+            figure.ruler("x").ticks(ticks, [count(tick) for tick in ticks])
+            figure.title("return of training episodes, by step")
+            figure.show()
+
+    def run(self, run: Any) -> None:
+        if self._printed_as_json(run.model_dump(mode="json")):
+            return
+        if self._console.is_terminal:
+            self._curve(run.dir)
+        self._say(f"{run.algo} on {run.env}: {_score(run)}", "bold")
+        where = f"{run.backend} back end, {run.device}" + (f" ×{run.workers}" if run.workers > 1 else "")
+        self._say(
+            f"{run.steps:,} training steps in {number(run.train_seconds)} s ({where}); {number(run.total_seconds)} s in all"
+        )
+        self._say(
+            f"{run.eval_steps:,} more steps for evaluation, {run.validation_steps:,} of them to choose the policy"
+        )
+        if run.stopped_by == "target":
+            self._say(f"stopped on a confirmed return of {run.threshold:g}")
+        if run.dropped_episodes:
+            self._say(
+                f"{run.dropped_episodes:,} episodes were dropped for NaN or infinite rewards or observations",
+                "yellow",
+            )
+        self._say(f"saved in {run.dir}")
+
+    def score(self, score: Any, video: Path | None) -> None:
+        if not self._printed_as_json(score.model_dump() | {"video": video}):
+            self._say(_score(score) + (f"\nvideo in {video}" if video else ""))
+
+    def exported(self, path: Path) -> None:
+        if not self._printed_as_json({"onnx": path}):
+            self._say(f"wrote {path}; onnxruntime gives the same actions as predict")
+
+    def finished_run(self, done: int, total: int, name: str, run: Any) -> None:
+        line = f"[{done}/{total}] {name} on {run.env}, seed {run.seed}: {number(run.mean_return)} in {number(run.train_seconds)} s"
+        self._status.print(line, style="dim", soft_wrap=True)
+
+    def comparison(self, comparison: Any) -> None:
+        if self._printed_as_json([row.model_dump() for row in comparison.rows]):
+            return
+        for env, rows in comparison.tasks.items():
+            self._say(f"\n{caption(env, rows)}", "bold")
+            self._table(*table(rows))
+        if aggregate := comparison.aggregate():
+            self._say("\nAll tasks, each scaled from its worst run (0) to its best (1)", "bold")
+            self._table(
+                ["algorithm", "IQM [95%]"], [[x.name, with_interval(x.iqm, x.interval)] for x in aggregate]
+            )
+        self._say("\n" + "\n".join(comparison.verdicts()), "bold")
+        self._say(f"report, curves and rows: {comparison.dir / 'report.html'}")
+
+    def finished_trial(self, done: int, score: float, settings: dict[str, Any]) -> None:
+        self._status.print(
+            f"trial {done}: score {score:.4g} with {_pairs(settings)}", style="dim", soft_wrap=True
+        )
+
+    def tuned(self, tuned: Any, objective: str) -> None:
+        if self._printed_as_json(tuned._asdict()):
+            return
+
+        def spell(score: float) -> str:
+            return f"return {number(score)}" if objective == "return" else f"{count(10**-score)} steps"
+
+        if tuned.settings:
+            self._say(f"best: {_pairs(tuned.settings)}", "bold")
+            self._say(
+                f"{spell(tuned.confirmed_score)} on new seeds ({spell(tuned.search_score)} in the search)"
+            )
+        else:
+            self._say("no trial beat the starting settings on new seeds", "bold")
+        self._say(
+            f"starting settings: {spell(tuned.starting_score)} on new seeds\nuse it with --config {tuned.config}"
+        )
+
+    def algorithms(self, algorithms: list[dict[str, Any]], in_full: bool) -> None:
+        if self._printed_as_json(algorithms):
+            return
+        if not in_full:
+            lines = [
+                [x["name"], x["summary"], f"{len(x['presets'])} tasks" if x["presets"] else "none"]
+                for x in algorithms
+            ]
+            self._table(["algorithm", "what it is", "presets"], lines, numeric=False)
+            self._say("\nFor one's settings and presets: gres-gym list NAME")
+            return
+        (algo,) = algorithms
+        self._say(f"{algo['name']}: {algo['summary']}\n", "bold")
+        self._table(
+            ["setting", "default", "meaning"],
+            [[name, x["default"], x["help"]] for name, x in algo["settings"].items()],
+            numeric=False,
+        )
+        if algo["presets"]:
+            self._say("")
+            self._table(
+                ["preset", "values"],
+                [[env, _pairs(values)] for env, values in algo["presets"].items()],
+                numeric=False,
+            )
+
+
+def _score(score: Any) -> str:
+    capped = (
+        f"; {score.capped_episodes} were cut at episode_cap={score.episode_cap:,} steps"
+        if score.capped_episodes
+        else ""
+    )
+    return f"mean return {number(score.mean_return)} (deviation {number(score.std_return)}) over {score.episodes} fresh episodes{capped}"
+
+
+def _pairs(settings: dict[str, Any]) -> str:
+    return " ".join(
+        f"{key}={value:.3g}" if isinstance(value, float) and len(str(value)) > 7 else f"{key}={value}"
+        for key, value in settings.items()
+    )

@@ -1,0 +1,111 @@
+"""Any env that evolution takes, in the spaces that Stable-Baselines3 takes."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from gres_gym.policy.actions import CENTRE, HIGH, LOW, OPTIONS, REACH, WHOLE, ActionCodec
+from gres_gym.policy.architecture import Architecture
+
+_WIDE = 1e6  # Stable-Baselines3 needs finite action bounds.
+
+
+@dataclass
+class Tally:
+    """What the envs of one learner have done since it was last cleared."""
+
+    episodes: int = 0
+    total_return: float = 0.0
+    total_length: float = 0.0
+    dropped: int = 0
+
+
+def action_units(actions: ActionCodec, rescale: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The baseline's action for an output y of ours is `centre + reach · y`."""
+    centre, reach = np.zeros(actions.outputs), np.ones(actions.outputs)
+    if not rescale:
+        boxes = actions.slots[actions.slots[:, OPTIONS] == 0]
+        centre[~actions.is_choice], reach[~actions.is_choice] = (
+            boxes[:, CENTRE],
+            np.maximum(boxes[:, REACH], 1e-12),
+        )
+    return centre, reach
+
+
+class BaselineEnv(gym.Wrapper):
+    """Flat observations; Discrete, MultiDiscrete or Box actions; and no NaN."""
+
+    def __init__(self, env: gym.Env, architecture: Architecture, settings: Any, tally: Tally) -> None:
+        super().__init__(env)
+        self._actions, self._tally, self._shift = architecture.actions, tally, settings.reward_shift
+        self._centre, self._reach = action_units(self._actions, settings.rescale_actions)
+        space, slots = architecture.observations.space, self._actions.slots
+        self._is_box = isinstance(space, gym.spaces.Box)
+        # Our convolutional features expect unit scale, which VecNormalize gives if it is on.
+        self._pixel_scale = np.float32(pixel_scale(architecture, settings))
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (architecture.observations.size,))
+        self._chooses = bool(self._actions.is_choice.all())
+        if self._chooses:
+            counts = slots[:, OPTIONS].astype(np.int64)
+            self.action_space = (
+                gym.spaces.Discrete(counts[0]) if len(counts) == 1 else gym.spaces.MultiDiscrete(counts)
+            )
+        else:
+            boxes, bounds = (
+                slots[slots[:, OPTIONS] == 0],
+                np.full((2, self._actions.outputs), [[-_WIDE], [_WIDE]]),
+            )
+            in_reaches = (boxes[:, [LOW, HIGH]].T - boxes[:, CENTRE]) / np.maximum(boxes[:, REACH], 1e-12)
+            bounds[:, ~self._actions.is_choice] = np.where(boxes[:, REACH] > 0, in_reaches, [[-1], [1]]).clip(
+                -_WIDE, _WIDE
+            )
+            self.action_space = gym.spaces.Box(*(self._centre + self._reach * bounds).astype(np.float32))
+        # The usual case needs no translation, and must not be slowed by one.
+        own = self.env.action_space
+        self._passes = (
+            own == self.action_space
+            and not slots[:, WHOLE].any()
+            and (self._chooses or not settings.rescale_actions or (slots[:, REACH] == 1).all())
+        )
+        self._return, self._length = 0.0, 0
+
+    def _flat(self, observation: Any) -> np.ndarray:
+        flat = observation if self._is_box else gym.spaces.flatten(self.env.observation_space, observation)
+        return np.asarray(flat, np.float32).ravel() * self._pixel_scale
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        flat = self._flat(self.env.reset(seed=seed, options=options)[0])
+        self._spoiled = not np.isfinite(flat).all()
+        self._last, self._return, self._length = np.zeros_like(flat) if self._spoiled else flat, 0.0, 0
+        return self._last, {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        if not self._passes:
+            codec, action = self._actions, np.reshape(action, (1, -1))
+            values = (
+                action + codec.slots[:, LOW]
+                if self._chooses
+                else codec.decide((action - self._centre) / self._reach, codec.slots)
+            )
+            action = codec.each(values)[0]
+        observation, raw_reward, terminated, truncated, _ = self.env.step(action)
+        flat, reward = self._flat(observation), float(raw_reward)
+        if self._spoiled or not math.isfinite(reward + float(flat @ flat)):
+            self._tally.dropped += 1
+            return self._last, 0.0, False, True, {}
+        self._last, self._return, self._length = flat, self._return + reward, self._length + 1
+        if terminated or truncated:
+            self._tally.episodes += 1
+            self._tally.total_return += self._return
+            self._tally.total_length += self._length
+        return flat, reward + self._shift, terminated, truncated, {}
+
+
+def pixel_scale(architecture: Architecture, settings: Any) -> float:
+    is_bytes = architecture.observations.space.dtype == np.uint8
+    return 1 / 255 if architecture.kind == "cnn" and is_bytes and not settings.normalise else 1.0

@@ -1,0 +1,109 @@
+"""A policy as an ONNX graph, from raw observations to actions."""
+
+import copy
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from gymnasium import spaces
+
+from gres_gym.errors import GresError
+from gres_gym.policy.actions import FORBIDDEN
+from gres_gym.policy.policy import Policy
+from gres_gym.policy.spaces import nest, pick
+from gres_gym.storage import write_atomically
+
+_CHECKED_OBSERVATIONS = 200
+
+
+class _Graph(torch.nn.Module):
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.policy = policy
+        self.weights, self.slots = (
+            torch.tensor(policy.parameters),
+            torch.tensor(policy.architecture.actions.slots),
+        )
+        self.scaling = policy.scaling._replace(
+            mean=torch.tensor(policy.scaling.mean), scale=torch.tensor(policy.scaling.scale)
+        )
+
+    def forward(self, inputs: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        architecture, given = self.policy.architecture, iter(inputs)
+        flat = architecture.observations.encode(nest(architecture.observations.space, given))
+        memory = next(given) if architecture.network.memory else flat
+        outputs, memory = architecture.network.forward(self.weights, self.scaling.apply(flat), memory)
+        if self.policy.masked:
+            outputs = torch.where(next(given), outputs, FORBIDDEN)
+        actions = architecture.actions.leaf_batches(architecture.actions.decide(outputs, self.slots))
+        return (*actions, memory) if architecture.network.memory else tuple(actions)
+
+
+def _names(stem: str, leaves: list[Any]) -> list[str]:
+    return [".".join([stem, *map(str, path)]) for path, _ in leaves]
+
+
+def _sample_inputs(policy: Policy) -> dict[str, np.ndarray]:
+    """Observations like those of training, so that the check is not decided by clipping."""
+    codec, rng, count = policy.architecture.observations, np.random.default_rng(0), _CHECKED_OBSERVATIONS
+    inputs, first = {}, 0
+    for name, (_, leaf) in zip(_names("observation", codec.leaves), codec.leaves, strict=True):
+        own, first = slice(first, first + spaces.flatdim(leaf)), first + spaces.flatdim(leaf)
+        if isinstance(leaf, spaces.Box):
+            values = rng.normal(
+                policy.scaling.mean[own], 1 / policy.scaling.scale[own], (count, own.stop - own.start)
+            )
+            inputs[name] = values.reshape(count, *leaf.shape).clip(leaf.low, leaf.high).astype(leaf.dtype)
+        else:
+            (leaf := copy.deepcopy(leaf)).seed(0)
+            inputs[name] = np.stack([leaf.sample() for _ in range(count)])
+    if memory := policy.architecture.network.memory:
+        inputs["state"] = rng.uniform(-1, 1, (count, memory)).astype(np.float32)
+    if policy.masked:
+        inputs["action_mask"] = (
+            rng.random((count, policy.architecture.actions.outputs)) < 0.8
+        ) | ~policy.architecture.actions.is_choice
+    return inputs
+
+
+def _check(policy: Policy, model: bytes, inputs: dict[str, np.ndarray]) -> None:
+    architecture = policy.architecture
+    outputs = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"]).run(None, inputs)
+    observations = nest(architecture.observations.space, iter(inputs.values()))
+    state = (inputs["state"],) if "state" in inputs else None
+    actions, state = policy.predict(observations, state, action_mask=inputs.get("action_mask"))
+    expected = [pick(actions, path) for path, _ in architecture.actions.leaves] + list(state or ())
+    for theirs, ours in zip(outputs, expected, strict=True):
+        tolerance = 1e-3 * max(1.0, float(np.abs(ours).max())) if ours.dtype.kind == "f" else 0
+        # Rounding may tip a near tie between two options, so a rare difference is no fault.
+        if theirs.shape != ours.shape or np.mean(np.abs(theirs.astype(float) - ours) > tolerance) > 0.01:
+            raise GresError(
+                "onnxruntime and predict disagree, so nothing was written; use load() for this policy"
+            )
+
+
+def write_onnx(policy: Policy, path: Path) -> Path:
+    inputs = _sample_inputs(policy)
+    output_names = _names("action", policy.architecture.actions.leaves) + ["next_state"] * ("state" in inputs)
+    batch, exporter_log = torch.export.Dim("batch"), logging.getLogger("torch.onnx")
+    level = exporter_log.level
+    exporter_log.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program: Any = torch.onnx.export(
+                _Graph(policy).eval(), ([torch.from_numpy(x) for x in inputs.values()],),
+                input_names=list(inputs), output_names=output_names,
+                dynamic_shapes=([{0: batch} for _ in inputs],), dynamo=True, verbose=False,
+            )  # fmt: skip
+    finally:
+        exporter_log.setLevel(level)
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces, which name folders of the user's machine.
+    model = program.model_proto.SerializeToString()
+    _check(policy, model, inputs)
+    write_atomically(path, model)
+    return path

@@ -1,0 +1,153 @@
+"""`report`: a page, plots and tables from runs that exist."""
+
+import base64
+import csv
+import io
+import json
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path, PurePath
+from typing import Any
+
+import jinja2
+
+from gres_gym.errors import FolderError
+from gres_gym.storage import read_json, write_atomically
+from gres_gym.study import cells, plots
+from gres_gym.study.commands import spelled, train_command
+from gres_gym.study.results import Comparison, Entry, Row
+from gres_gym.training.folder import RunFolder, claim, file_name, fresh_folder
+
+INDEX = "compare.json"
+
+
+def task_name(env: str, request: dict[str, Any]) -> str:
+    """Other kwargs or wrappers make another task."""
+    changes = [f"{key}={value!r}" for key, value in request["env_kwargs"].items()] + request["wrappers"]
+    changes += [f"eval {key}={value!r}" for key, value in request["eval_env_kwargs"].items()]
+    return f"{env} ({', '.join(changes)})" if changes else env
+
+
+def read_index(folder: Path) -> dict[str, Any]:
+    index = read_json(folder / INDEX)
+    for cell in index["cells"]:
+        if PurePath(cell["folder"]).name != cell["folder"] or cell["folder"] in ("", ".."):
+            raise FolderError(
+                f"{folder / INDEX} points outside its folder, to {cell['folder']!r}; run the comparison again"
+            )
+    return index
+
+
+def _entry(path: Path, name: str | None = None, env: str | None = None) -> Entry:
+    folder = RunFolder(path)
+    run, manifest = folder.summary(), folder.manifest()
+    return Entry(name or run.algo, env or task_name(run.env, manifest["request"]), run, manifest)
+
+
+def _choices(entry: Entry) -> dict[str, str]:
+    request = entry.manifest["request"]
+    chosen = {name: request[name] for name in ("steps", "seconds", "target", "threshold", "init")} | request[
+        "settings"
+    ]
+    if chosen["decay_steps"] == request["steps"]:
+        chosen["decay_steps"] = "steps"
+    return {
+        name: spelled(value)
+        for name, value in (chosen | {"backend": entry.run.backend, "device": entry.run.device}).items()
+    }
+
+
+def _told_apart(entries: list[Entry]) -> list[Entry]:
+    """Runs share a row only if nothing but their seeds differs. Names say what does."""
+    groups: dict[tuple[str, str], list[dict[str, str]]] = {}
+    for entry in entries:
+        groups.setdefault((entry.name, entry.env), []).append(_choices(entry))
+    named = []
+    for entry in entries:
+        peers = groups[entry.name, entry.env]
+        differing = [
+            f"{key}={x}" for key, x in _choices(entry).items() if any(peer.get(key) != x for peer in peers)
+        ]
+        named.append(entry._replace(name=" ".join([entry.name, *differing])))
+    return named
+
+
+def gather(path: Path) -> list[Entry]:
+    """The runs in a run folder, in a comparison, or in a folder of those."""
+    if (path / INDEX).is_file():
+        listed = [(path / "runs" / cell["folder"], cell) for cell in read_index(path)["cells"]]
+        if unfinished := sum(not RunFolder(run).finished for run, _ in listed):
+            raise FolderError(
+                f"{unfinished} runs of {path} have not finished; go on with: gres-gym resume {path}"
+            )
+        return [_entry(run, cell["name"], cell["env"]) for run, cell in listed]
+    inside = (
+        []
+        if RunFolder(path).started
+        else [x for x in sorted(path.glob("*")) if RunFolder(x).started or (x / INDEX).is_file()]
+    )
+    return [entry for child in inside for entry in gather(child)] if inside else [_entry(path)]
+
+
+def report(*folders: Path | str, out: Path | str | None = None) -> Comparison:
+    """Compare finished runs. A single comparison's report is rebuilt in place, unless `out` is given."""
+    paths = [Path(folder) for folder in folders]
+    if not paths:
+        raise FolderError("no runs were given; name one or more run folders")
+    entries = _told_apart([entry for path in paths for entry in gather(path)])
+    command = read_index(paths[0])["command"] if len(paths) == 1 and (paths[0] / INDEX).is_file() else None
+    in_place = command is not None and out is None
+    folder = paths[0] if in_place else Path(out or fresh_folder("report"))
+    with claim(folder, must_be_empty=not in_place):
+        return write_report(Comparison.of(entries, folder, command))
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return (
+        f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else value
+    )
+
+
+def _csv(rows: Sequence[Row]) -> bytes:
+    lines = []
+    for row in rows:
+        low, high = row.interval or (None, None)
+        line = row.model_dump(exclude={"interval", "returns"}) | {"interval_low": low, "interval_high": high}
+        lines.append({name: _as_text(value) for name, value in line.items()})
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(lines[0]))
+    writer.writeheader()
+    writer.writerows(lines)
+    return text.getvalue().encode()
+
+
+def write_report(comparison: Comparison) -> Comparison:
+    folder, names = comparison.dir, list(dict.fromkeys(row.name for row in comparison.rows))
+    pictures: dict[str, dict[str, str]] = {}
+    for number, (env, rows) in enumerate(comparison.tasks.items(), start=1):
+        for axis in plots.AXES:
+            picture = plots.curves(env, rows, axis, names)
+            write_atomically(folder / f"{number}-{file_name(env)}-{axis}.png", picture)
+            pictures.setdefault(env, {})[axis] = base64.b64encode(picture).decode()
+    write_atomically(folder / "rows.csv", _csv(comparison.rows))
+    write_atomically(
+        folder / "rows.json", json.dumps([row.model_dump() for row in comparison.rows], indent=1).encode()
+    )
+    pages = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    template = pages.from_string(files("gres_gym.study").joinpath("report.html").read_text(encoding="utf-8"))
+    odds: dict[str | None, dict[str, dict[str, Any]]] = {}
+    for chance in comparison.odds():
+        odds.setdefault(chance.env, {}).setdefault(chance.name, {})[chance.other] = chance
+    versions = {
+        f"{name} {x}"
+        for row in comparison.rows
+        for entry in row.entries
+        for name, x in entry.manifest["versions"].items()
+    }
+    page = template.render(
+        comparison=comparison, pictures=pictures, odds=odds, versions=sorted(versions),
+        cells=cells, spelled=spelled, train_command=train_command,
+    )  # fmt: skip
+    write_atomically(folder / "report.html", page.encode())
+    return comparison

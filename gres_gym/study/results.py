@@ -1,0 +1,202 @@
+"""From finished runs to the rows, odds and verdicts of a comparison."""
+
+import math
+from dataclasses import dataclass
+from itertools import permutations
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from gres_gym.study import statistics
+from gres_gym.study.statistics import Interval, clearly_better, interquartile_mean, interval
+from gres_gym.training.record import Run
+
+
+class Entry(NamedTuple):
+    """One finished run, and the row that it belongs to."""
+
+    name: str
+    env: str
+    run: Run
+    manifest: dict[str, Any]
+
+
+class Row(BaseModel):
+    """One algorithm, with one choice of settings, on one task. Counts and times are medians over seeds."""
+
+    name: str
+    algo: str
+    env: str
+    backend: str
+    device: str
+    workers: int
+    preset: bool
+    seeds: int
+    steps: int
+    eval_steps: int
+    train_seconds: float
+    iqm_return: float
+    interval: Interval | None
+    returns: list[float]
+    threshold: float | None
+    """None where the task has none, or the runs did not watch for it."""
+    reached: int
+    threshold_steps: float | None
+    """None if the median run never got there."""
+    threshold_seconds: float | None
+    entries: list[Entry] = Field(exclude=True, repr=False)
+
+    def scores(self, measure: str) -> np.ndarray:
+        """One number a seed, higher being better. A run that never got there is worst, not dropped."""
+        values = [getattr(entry.run, measure) for entry in self.entries]
+        return np.array(
+            values if measure == "mean_return" else [-math.inf if x is None else -x for x in values]
+        )
+
+
+class Odds(NamedTuple):
+    env: str | None
+    """None for the average over all tasks."""
+    name: str
+    other: str
+    probability: float
+    interval: Interval | None
+
+
+class Aggregate(NamedTuple):
+    name: str
+    iqm: float
+    interval: Interval | None
+
+
+def _row(entries: list[Entry]) -> Row:
+    runs, first = [entry.run for entry in entries], entries[0]
+    returns = [np.array([run.mean_return for run in runs])]
+    watched = all(
+        e.manifest["request"]["watch"] or e.manifest["request"]["target"] is not None for e in entries
+    )
+
+    def median(name: str) -> Any:
+        middle = float(
+            np.median([math.inf if getattr(run, name) is None else getattr(run, name) for run in runs])
+        )
+        return middle if math.isfinite(middle) else None
+
+    return Row(
+        **first.run.model_dump(include={"algo", "backend", "device", "workers", "preset"}),
+        **{name: median(name) for name in ("train_seconds", "threshold_steps", "threshold_seconds")},
+        name=first.name,
+        env=first.env,
+        seeds=len(runs),
+        steps=round(median("steps")),
+        eval_steps=round(median("eval_steps")),
+        iqm_return=float(interquartile_mean(returns)),
+        interval=interval(interquartile_mean, returns),
+        returns=returns[0].tolist(),
+        threshold=first.run.threshold if watched else None,
+        reached=sum(run.threshold_steps is not None for run in runs),
+        entries=entries,
+    )
+
+
+def _winner(samples: dict[str, list[np.ndarray]]) -> str | None:
+    """The one that is clearly better than every other, if any is."""
+    for name, ours in samples.items():
+        if all(clearly_better(ours, theirs) for other, theirs in samples.items() if other != name):
+            return name
+    return None
+
+
+_MEASURES = {
+    "mean_return": ("has the best final return", "final return"),
+    "threshold_steps": ("reaches the threshold in the fewest steps", "steps to the threshold"),
+    "threshold_seconds": ("reaches the threshold soonest", "seconds to the threshold"),
+}
+
+
+@dataclass
+class Comparison:
+    rows: list[Row]
+    dir: Path
+    """Holds report.html, the plots, rows.csv and rows.json."""
+    command: str | None = None
+
+    @classmethod
+    def of(cls, entries: list[Entry], folder: Path, command: str | None) -> "Comparison":
+        groups: dict[str, dict[str, dict[int, Entry]]] = {}
+        for entry in entries:  # The same seed twice is one run, not two.
+            groups.setdefault(entry.env, {}).setdefault(entry.name, {}).setdefault(entry.run.seed, entry)
+        rows = [
+            _row([seeds[n] for n in sorted(seeds)]) for names in groups.values() for seeds in names.values()
+        ]
+        return cls(rows, folder, command)
+
+    @property
+    def tasks(self) -> dict[str, list[Row]]:
+        return {
+            env: [row for row in self.rows if row.env == env]
+            for env in dict.fromkeys(r.env for r in self.rows)
+        }
+
+    def _over_tasks(self) -> dict[str, list[np.ndarray]]:
+        """Returns of those who ran every task, each task scaled from its worst run (0) to its best (1)."""
+        samples: dict[str, list[np.ndarray]] = {}
+        for rows in self.tasks.values():
+            everyone = np.concatenate([row.returns for row in rows])
+            for row in rows:
+                samples.setdefault(row.name, []).append(
+                    1 - (everyone.max() - np.array(row.returns)) / (np.ptp(everyone) or 1)
+                )
+        return {name: sample for name, sample in samples.items() if len(sample) == len(self.tasks) > 1}
+
+    def aggregate(self) -> list[Aggregate]:
+        return [
+            Aggregate(name, float(interquartile_mean(x)), interval(interquartile_mean, x))
+            for name, x in self._over_tasks().items()
+        ]
+
+    def odds(self) -> list[Odds]:
+        """The probability that one row's final return beats another's."""
+        chance = statistics.probability_of_improvement
+        tables: dict[str | None, dict[str, list[np.ndarray]]] = {None: self._over_tasks()}
+        for env, rows in self.tasks.items():
+            tables[env] = {row.name: [row.scores("mean_return")] for row in rows}
+        return [
+            Odds(
+                env,
+                name,
+                other,
+                float(chance(samples[name], samples[other])),
+                interval(chance, samples[name], samples[other]),
+            )
+            for env, samples in tables.items()
+            for name, other in permutations(samples, 2)
+        ]
+
+    def verdicts(self) -> list[str]:
+        lines = []
+        if len(samples := self._over_tasks()) > 1:
+            winner = _winner(samples)
+            lines.append(
+                f"Over all tasks: {f'{winner} has the best' if winner else 'no clear winner on'} final return."
+            )
+        for env, rows in self.tasks.items():
+            lines.append(f"{env}: {_verdict(rows)}.")
+        return lines
+
+
+def _verdict(rows: list[Row]) -> str:
+    if len(rows) == 1:
+        return f"only {rows[0].name} ran, so there is nothing to compare"
+    timed = len({row.threshold for row in rows}) == 1 and rows[0].threshold is not None
+    measures = list(_MEASURES) if timed and any(row.reached for row in rows) else ["mean_return"]
+    winners = {measure: _winner({row.name: [row.scores(measure)] for row in rows}) for measure in measures}
+    parts = [f"{winner} {_MEASURES[measure][0]}" for measure, winner in winners.items() if winner]
+    if open_questions := [_MEASURES[measure][1] for measure, winner in winners.items() if not winner]:
+        too_few = " (that takes 4 seeds or more)" if max(row.seeds for row in rows) < 4 else ""
+        parts.append(f"no clear winner on {', nor on '.join(open_questions)}{too_few}")
+    if timed and len(measures) == 1:
+        parts.append("no run reached the threshold")
+    return "; ".join(parts)
