@@ -194,9 +194,7 @@ def list_(
     from gres_gym.methods.catalogue import describe
     from gres_gym.methods.registry import names
 
-    _output(as_json).algorithms(
-        [describe(name) for name in ([algo] if algo else names())], in_full=bool(algo)
-    )
+    _output(as_json).algorithms([describe(name) for name in ([algo] if algo else names())], in_full=bool(algo))
 
 
 class _Stopped(BaseException):

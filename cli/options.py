@@ -67,14 +67,10 @@ Threshold = Annotated[
         metavar="RETURN",
     ),
 ]
-Seed = Annotated[
-    int, _option("--seed", help="The seed; of several runs, the first. Default: 0.", metavar="K")
-]
+Seed = Annotated[int, _option("--seed", help="The seed; of several runs, the first. Default: 0.", metavar="K")]
 Set = Annotated[
     list[str] | None,
-    _option(
-        "--set", help="A setting; see `gres-gym list ALGO`. Repeatable.", panel=_SETTINGS, metavar="KEY=VALUE"
-    ),
+    _option("--set", help="A setting; see `gres-gym list ALGO`. Repeatable.", panel=_SETTINGS, metavar="KEY=VALUE"),
 ]
 Config = Annotated[
     Path | None,
@@ -89,12 +85,8 @@ Configs = Annotated[
         metavar="FILE",
     ),
 ]
-NoPreset = Annotated[
-    bool, _option("--no-preset", help="Ignore the settings tuned for this env.", panel=_SETTINGS)
-]
-Init = Annotated[
-    Path | None, _option("--init", help="Start from this run's policy.", panel=_SETTINGS, metavar="DIR")
-]
+NoPreset = Annotated[bool, _option("--no-preset", help="Ignore the settings tuned for this env.", panel=_SETTINGS)]
+Init = Annotated[Path | None, _option("--init", help="Start from this run's policy.", panel=_SETTINGS, metavar="DIR")]
 EnvKwarg = Annotated[
     list[str] | None,
     _option("--env-kwarg", help="An argument for the env. Repeatable.", panel=_ENV, metavar="KEY=VALUE"),
@@ -123,9 +115,7 @@ Backend = Annotated[
     str,
     _option("--backend", help="auto (default), gymnasium, compiled or ray.", panel=_WHERE, metavar="NAME"),
 ]
-Device = Annotated[
-    str | None, _option("--device", help="auto (default), cpu or cuda.", panel=_WHERE, metavar="NAME")
-]
+Device = Annotated[str | None, _option("--device", help="auto (default), cpu or cuda.", panel=_WHERE, metavar="NAME")]
 Address = Annotated[
     str | None,
     _option(
@@ -137,16 +127,12 @@ Address = Annotated[
 ]
 Out = Annotated[
     Path | None,
-    _option(
-        "--out", help="The folder to write. Default: a new one under runs/.", panel=_OUTPUT, metavar="DIR"
-    ),
+    _option("--out", help="The folder to write. Default: a new one under runs/.", panel=_OUTPUT, metavar="DIR"),
 ]
 Tensorboard = Annotated[
     bool, _option("--tensorboard", help="Also log to TensorBoard, in the run folder.", panel=_OUTPUT)
 ]
-Json = Annotated[
-    bool, _option("--json", help="Print one JSON value on stdout, and nothing else there.", panel=_OUTPUT)
-]
+Json = Annotated[bool, _option("--json", help="Print one JSON value on stdout, and nothing else there.", panel=_OUTPUT)]
 
 
 def pairs(flag: str, texts: list[str] | None) -> dict[str, str]:

@@ -23,9 +23,7 @@ _REDRAW_SECONDS = 0.1
 
 def _console(file: Any) -> Console:
     # Markup is off so that users' names stay text, and a pipe's lines are never folded.
-    return Console(
-        file=file, markup=False, highlight=False, emoji=False, width=None if file.isatty() else 400
-    )
+    return Console(file=file, markup=False, highlight=False, emoji=False, width=None if file.isatty() else 400)
 
 
 class Output:
@@ -84,9 +82,7 @@ class Output:
             parts = [f"{count(now.steps)} steps", f"{count(now.steps / now.train_seconds)} steps/s"]
             parts += [f"return {number(returns[0])}"] if returns else []
             if now.fraction > first[1]:
-                parts.append(
-                    f"{(clock - first[0]) * (1 - now.fraction) / (now.fraction - first[1]):.0f} s left"
-                )
+                parts.append(f"{(clock - first[0]) * (1 - now.fraction) / (now.fraction - first[1]):.0f} s left")
             if is_live:
                 bar.update(task, total=1.0, completed=now.fraction, description=", ".join(parts))
             else:
@@ -103,9 +99,7 @@ class Output:
 
         with (folder / "metrics.csv").open(newline="") as file:
             points = [
-                (int(row["steps"]), float(row["train_return"]))
-                for row in csv.DictReader(file)
-                if row["train_return"]
+                (int(row["steps"]), float(row["train_return"])) for row in csv.DictReader(file) if row["train_return"]
             ]
         if len(points) > 2:
             (steps, returns), figure = zip(*points, strict=True), plotext.figure
@@ -159,16 +153,12 @@ class Output:
             self._table(*table(rows))
         if aggregate := comparison.aggregate():
             self._say("\nAll tasks, each scaled from its worst run (0) to its best (1)", "bold")
-            self._table(
-                ["algorithm", "IQM [95%]"], [[x.name, with_interval(x.iqm, x.interval)] for x in aggregate]
-            )
+            self._table(["algorithm", "IQM [95%]"], [[x.name, with_interval(x.iqm, x.interval)] for x in aggregate])
         self._say("\n" + "\n".join(comparison.verdicts()), "bold")
         self._say(f"report, curves and rows: {comparison.dir / 'report.html'}")
 
     def finished_trial(self, done: int, score: float, settings: dict[str, Any]) -> None:
-        self._status.print(
-            f"trial {done}: score {score:.4g} with {_pairs(settings)}", style="dim", soft_wrap=True
-        )
+        self._status.print(f"trial {done}: score {score:.4g} with {_pairs(settings)}", style="dim", soft_wrap=True)
 
     def tuned(self, tuned: Any, objective: str) -> None:
         if self._printed_as_json(tuned._asdict()):
@@ -179,22 +169,17 @@ class Output:
 
         if tuned.settings:
             self._say(f"best: {_pairs(tuned.settings)}", "bold")
-            self._say(
-                f"{spell(tuned.confirmed_score)} on new seeds ({spell(tuned.search_score)} in the search)"
-            )
+            self._say(f"{spell(tuned.confirmed_score)} on new seeds ({spell(tuned.search_score)} in the search)")
         else:
             self._say("no trial beat the starting settings on new seeds", "bold")
-        self._say(
-            f"starting settings: {spell(tuned.starting_score)} on new seeds\nuse it with --config {tuned.config}"
-        )
+        self._say(f"starting settings: {spell(tuned.starting_score)} on new seeds\nuse it with --config {tuned.config}")
 
     def algorithms(self, algorithms: list[dict[str, Any]], in_full: bool) -> None:
         if self._printed_as_json(algorithms):
             return
         if not in_full:
             lines = [
-                [x["name"], x["summary"], f"{len(x['presets'])} tasks" if x["presets"] else "none"]
-                for x in algorithms
+                [x["name"], x["summary"], f"{len(x['presets'])} tasks" if x["presets"] else "none"] for x in algorithms
             ]
             self._table(["algorithm", "what it is", "presets"], lines, numeric=False)
             self._say("\nFor one's settings and presets: gres-gym list NAME")

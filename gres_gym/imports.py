@@ -10,9 +10,7 @@ from gres_gym.errors import UsageError, unknown
 
 
 def missing_extra(extra: str, purpose: str) -> UsageError:
-    return UsageError(
-        f'{purpose} needs the {extra} extra; in the gres-gym clone run: pip install ".[{extra}]"'
-    )
+    return UsageError(f'{purpose} needs the {extra} extra; in the gres-gym clone run: pip install ".[{extra}]"')
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

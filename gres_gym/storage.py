@@ -54,9 +54,7 @@ def _unsealed(path: Path, text: str | bytes, tensors: State) -> dict[str, Any]:
         data = json.loads(text)
         version, checksum = data["format"], data.pop("checksum", None)
         if version > FORMAT:
-            raise FolderError(
-                f"{path} has format {version}, and this gres-gym reads up to {FORMAT}; upgrade gres-gym"
-            )
+            raise FolderError(f"{path} has format {version}, and this gres-gym reads up to {FORMAT}; upgrade gres-gym")
     except (ValueError, KeyError, TypeError) as error:
         raise _damaged(path, "is cut off, or is not a gres-gym file") from error
     if checksum != _checksum(data, tensors):

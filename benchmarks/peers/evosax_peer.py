@@ -23,9 +23,7 @@ discrete = hasattr(actions, "n")
 sizes = [env.observation_space(env_params).shape[0], width, width, actions.n if discrete else 1]
 horizon = int(env_params.max_steps_in_episode)
 solution = [(jnp.zeros((rows, columns)), jnp.zeros(columns)) for rows, columns in pairwise(sizes)]
-strategy = Open_ES(
-    population, solution, optimizer=optax.adam(0.03), std_schedule=optax.constant_schedule(0.1)
-)
+strategy = Open_ES(population, solution, optimizer=optax.adam(0.03), std_schedule=optax.constant_schedule(0.1))
 settings = strategy.default_params
 generations = max(1, 2048 // population)
 
@@ -36,9 +34,7 @@ def episode_return(layers, key):
         for weights, bias in layers[:-1]:
             x = jnp.tanh(x @ weights + bias)
         x = x @ layers[-1][0] + layers[-1][1]
-        observation, state, reward, done, _ = env.step_env(
-            key, state, x.argmax() if discrete else x, env_params
-        )
+        observation, state, reward, done, _ = env.step_env(key, state, x.argmax() if discrete else x, env_params)
         return (observation, state, alive & ~done, total + alive * reward.sum()), None
 
     start = (*env.reset_env(key, env_params), jnp.array(True), jnp.zeros(()))

@@ -52,17 +52,13 @@ class UserBatch:
     def __init__(self, env: VectorEnv, architecture: Architecture) -> None:
         self._env, self._observations, self._actions = env, architecture.observations, architecture.actions
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        self._seeds_each_lane = isinstance(
-            env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv
-        )
+        self._seeds_each_lane = isinstance(env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
         self.lanes: int | None = env.num_envs
 
     def _see(self, observations: Any, info: dict[str, Any]) -> None:
         self.observations, self.bias = self._observations.encode(observations), None
         if "action_mask" in info:
-            allowed = like(
-                self.observations, self._actions.allowed_batch(info["action_mask"], self._env.num_envs)
-            )
+            allowed = like(self.observations, self._actions.allowed_batch(info["action_mask"], self._env.num_envs))
             self.bias = mask_bias(allowed)
 
     def begin(self, seeds: np.ndarray, fresh: np.ndarray, streamed_steps: int) -> None:

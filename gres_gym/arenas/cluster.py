@@ -49,9 +49,7 @@ def connected(address: str | None) -> Iterator[Any]:
             with private_start():
                 ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
-        raise UsageError(
-            f"cannot join Ray at {address!r} ({error}); give the head node's HOST:PORT"
-        ) from error
+        raise UsageError(f"cannot join Ray at {address!r} ({error}); give the head node's HOST:PORT") from error
     try:
         yield ray
     finally:

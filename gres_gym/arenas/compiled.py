@@ -14,7 +14,7 @@ from gres_gym.policy.observations import Scaling
 from gres_gym.policy.simd import WIDTH
 from gres_gym.state import State
 
-_CACHE_BYTES = 40_000  # The weights in play should fit the first-level cache.
+_CACHE_BYTES = 42_000  # The weights in play should fit the first-level cache.
 _WORK_FOR_A_THREAD = 8_000_000  # Multiplications that repay waking one.
 
 
@@ -94,9 +94,7 @@ class CompiledArena:
         if plan.schedule is not None and limit:
             self._open = carried | {"running": np.ones(jobs, bool)}
             rewards, terminated, truncated = record[3]
-            trace.record = Steps(
-                *record[:3], rewards, terminated > 0, truncated > 0, np.ones(rewards.shape, bool)
-            )
+            trace.record = Steps(*record[:3], rewards, terminated > 0, truncated > 0, np.ones(rewards.shape, bool))
         return trace
 
     def _run(self, arguments: tuple[Any, ...], jobs: int, group_size: int) -> None:

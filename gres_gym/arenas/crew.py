@@ -38,9 +38,7 @@ class Host:
     """One worker's lanes."""
 
     def __init__(self, setup: Setup) -> None:
-        self.roles = {
-            role: Lanes(make, setup.architecture, setup.device) for role, make in setup.makers.items()
-        }
+        self.roles = {role: Lanes(make, setup.architecture, setup.device) for role, make in setup.makers.items()}
 
     def handle(self, call: Call) -> Any:
         return getattr(self.roles[call.role], call.method)(*call.arguments)
@@ -161,9 +159,7 @@ class Processes:
                 process.join(5)
                 code = process.exitcode
                 cause = f"signal {signal.Signals(-code).name}" if code and code < 0 else f"exit code {code}"
-                raise EnvError(
-                    f"worker {number} died with {cause}; the env crashed, or memory ran out"
-                ) from None
+                raise EnvError(f"worker {number} died with {cause}; the env crashed, or memory ran out") from None
             if isinstance(reply, GresError):
                 raise reply
             if reply is not None:

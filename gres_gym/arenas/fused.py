@@ -6,7 +6,7 @@ import numpy as np
 
 from gres_gym.arenas import dynamics as tasks
 from gres_gym.policy.kernels import PACKED_SIZE, decide, forward, pack_member, pack_parent
-from gres_gym.policy.simd import WIDTH, kernel, load, peek, store
+from gres_gym.policy.simd import WIDTH, inlined, kernel, load, peek, store
 
 # Rows of the float table, which has one column a lane.
 STATE, ACTION, REWARD, TERMINATED, SEEN, INPUT, SUMS, FLOAT_ROWS = 0, 4, 5, 6, 7, 13, 14, 26
@@ -14,18 +14,18 @@ STATE, ACTION, REWARD, TERMINATED, SEEN, INPUT, SUMS, FLOAT_ROWS = 0, 4, 5, 6, 7
 JOB, CLOCK, TURN_END, TURN_START, DEADLINE, BORN, INTEGER_ROWS = range(7)
 
 
-@kernel
+@inlined
 def _put(lanes: np.ndarray, row: int, vectors: Any) -> None:
     for index in range(len(vectors)):
         store(lanes, (row + index) * WIDTH, vectors[index])
 
 
-@kernel
+@inlined
 def _state(lanes: np.ndarray) -> Any:
     return load(lanes, 0), load(lanes, WIDTH), load(lanes, 2 * WIDTH), load(lanes, 3 * WIDTH)
 
 
-@kernel
+@inlined
 def _observe(task: int, lanes: np.ndarray) -> None:
     state = _state(lanes)
     if task == tasks.CART_POLE:
@@ -57,7 +57,7 @@ def advance(task: int, lanes: np.ndarray) -> None:
     _observe(task, lanes)
 
 
-@kernel
+@inlined
 def _prepare_inputs(scaling: np.ndarray, lanes: np.ndarray, x: np.ndarray) -> None:
     features = scaling.shape[1]
     for index in range(features):
@@ -141,9 +141,7 @@ def play(
                     for member in range(size):
                         seat = lane * size + member
                         place = (seat + 1) * member_size
-                        pack_member(
-                            layout, members, job // episodes, member, scratch, pool, place, places[seat]
-                        )
+                        pack_member(layout, members, job // episodes, member, scratch, pool, place, places[seat])
                     for index in range(4):
                         lanes[STATE + index, lane] = states[job, index]
                     for index in range(2 * features):

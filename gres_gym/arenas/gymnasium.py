@@ -45,9 +45,7 @@ class GymnasiumArena:
             self.masked |= played.masked
             for lane, (is_new, episode) in zip(batch.tolist(), played.episodes, strict=False):
                 if not is_new:
-                    episode = episode._replace(
-                        actions=np.concatenate([self._open[lane].actions, episode.actions])
-                    )
+                    episode = episode._replace(actions=np.concatenate([self._open[lane].actions, episode.actions]))
                 self._open[lane] = episode
         return joined([played.trace for played in results], dealt)
 
@@ -70,8 +68,7 @@ class GymnasiumArena:
     def restore(self, state: State) -> int:
         lanes = sorted({int(name.split(".")[0]) for name in state})
         self._open = {
-            n: OpenEpisode(int(state[f"{n}.seed"]), state[f"{n}.actions"], state[f"{n}.memory"])
-            for n in lanes
+            n: OpenEpisode(int(state[f"{n}.seed"]), state[f"{n}.actions"], state[f"{n}.memory"]) for n in lanes
         }
         workers = sorted({self._owner(lane) for lane in lanes})
         return sum(self._crew.run({worker: self.catch_up(worker) for worker in workers}, self.catch_up))

@@ -66,9 +66,7 @@ class _Flat(gym.ObservationWrapper):
 
 
 class Lanes:
-    def __init__(
-        self, make_env: Callable[[], gym.Env], architecture: Architecture, device: str | None
-    ) -> None:
+    def __init__(self, make_env: Callable[[], gym.Env], architecture: Architecture, device: str | None) -> None:
         self._make_env, self._architecture = make_env, architecture
         self._bank = make_bank(architecture, device)
         self._lanes: dict[int, _Lane] = {}
@@ -79,9 +77,7 @@ class Lanes:
         if number not in self._lanes:
             env, space = self._make_env(), self._architecture.observations.space
             if any(env.unwrapped is lane.env.unwrapped for lane in self._lanes.values()):
-                raise UsageError(
-                    "the env factory returned the same env twice; build a new one, or pass the env itself"
-                )
+                raise UsageError("the env factory returned the same env twice; build a new one, or pass the env itself")
             is_flat = isinstance(space, gym.spaces.Box) and len(space.shape) == 1
             self._lanes[number] = _Lane(env if is_flat else _Flat(env))
             self.pulse()
@@ -141,9 +137,7 @@ class Lanes:
 class _Play:
     """One wave's episode, or its stretch of streaming."""
 
-    def __init__(
-        self, architecture: Architecture, plan: Plan, episode: int, lanes: list[_Lane], limit: int
-    ) -> None:
+    def __init__(self, architecture: Architecture, plan: Plan, episode: int, lanes: list[_Lane], limit: int) -> None:
         self.codec, self.plan, self.episode, self.lanes, self.limit = (
             architecture.actions,
             plan,

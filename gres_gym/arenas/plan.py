@@ -31,9 +31,7 @@ class Plan:
 
     def subset(self, groups: np.ndarray) -> "Plan":
         schedule = None if self.schedule is None else self.schedule[groups]
-        return replace(
-            self, population=self.population.subset(groups), seeds=self.seeds[groups], schedule=schedule
-        )
+        return replace(self, population=self.population.subset(groups), seeds=self.seeds[groups], schedule=schedule)
 
     def turns(self, limit: int) -> tuple[np.ndarray, int]:
         """The member of each turn, shape (groups, episodes, turns), and the length of a turn."""

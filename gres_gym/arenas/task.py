@@ -62,9 +62,7 @@ def find_wrapper(source: WrapperSource) -> Callable[[Any], Any]:
         values = [ast.literal_eval(value) for value in call.args]
         named = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
     except (SyntaxError, ValueError, AttributeError) as error:
-        raise UsageError(
-            f"cannot read the wrapper {source!r}; write it as Name or Name(key=value, ...)"
-        ) from error
+        raise UsageError(f"cannot read the wrapper {source!r}; write it as Name or Name(key=value, ...)") from error
     return lambda env: wrapper(env, *values, **named)
 
 
@@ -90,9 +88,7 @@ class LiveEnv(gym.Wrapper):
         self.open: tuple[Any, dict[str, Any]] | None = None
         """The last observation and info, while an episode is under way."""
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self.open = self.env.reset(seed=seed, options=options)
         return self.open
 
@@ -120,9 +116,7 @@ class EnvMaker:
         if isinstance(self.source, gym.Env | VectorEnv):
             env = self.source
         else:
-            env = (partial(gym.make, self.source) if isinstance(self.source, EnvSpec) else self.source)(
-                **self.kwargs
-            )
+            env = (partial(gym.make, self.source) if isinstance(self.source, EnvSpec) else self.source)(**self.kwargs)
         for wrapper in self.wrappers:
             env = wrapper(env)
         return env if self.episode_cap is None else gym.wrappers.TimeLimit(env, self.episode_cap)
@@ -140,13 +134,9 @@ class Task:
     ) -> None:
         is_instance = isinstance(source, gym.Env | VectorEnv)
         if is_instance and kwargs:
-            raise UsageError(
-                f"env kwargs {dict(kwargs)} cannot reach an env that is already built; pass a factory"
-            )
+            raise UsageError(f"env kwargs {dict(kwargs)} cannot reach an env that is already built; pass a factory")
         if not (is_instance or isinstance(source, str) or callable(source)):
-            raise UsageError(
-                f"env={source!r}; give an id such as 'CartPole-v1', a factory or a Gymnasium env"
-            )
+            raise UsageError(f"env={source!r}; give an id such as 'CartPole-v1', a factory or a Gymnasium env")
         self.spec = find_spec(source) if isinstance(source, str) else None
         self.make = EnvMaker(self.spec or source, dict(kwargs), [find_wrapper(w) for w in wrappers])
         env = self._first = self._build_first()
@@ -157,9 +147,7 @@ class Task:
         self.id: str | None = spec.id if spec else None
         self.name = source if isinstance(source, str) else self.id or type(env.unwrapped).__name__
         self.threshold: float | None = _THRESHOLDS.get(spec.id, spec.reward_threshold) if spec else None
-        limits = (
-            [spec.max_episode_steps] if self.vector and spec and spec.max_episode_steps else _time_limits(env)
-        )
+        limits = [spec.max_episode_steps] if self.vector and spec and spec.max_episode_steps else _time_limits(env)
         self.time_limit: int | None = min(limits, default=None)
         self.horizon = self.time_limit or episode_cap
         self.render_modes = env.metadata.get("render_modes", ())

@@ -16,9 +16,7 @@ from gres_gym.state import State
 _STEPS_BETWEEN_SYNCS = 64
 
 
-def _book(
-    totals: tuple[Array, ...], observations: Array, playing: Array, at_turn: Array, step: Transition
-) -> Any:
+def _book(totals: tuple[Array, ...], observations: Array, playing: Array, at_turn: Array, step: Transition) -> Any:
     """Add one step to the running scores, step counts, observation sums and count of idle steps."""
     xp, (scores, steps, sums, idle) = namespace(observations), totals
     counted = playing & step.acted
@@ -60,12 +58,9 @@ class VectorArena:
             episodes = [self._play(part, episode, len(wave), limit) for episode in range(plan.seeds.shape[1])]
             xp = namespace(episodes[0].scores)
             stacked = {
-                n: xp.stack([getattr(e, n)[: len(wave)] for e in episodes], axis=1)
-                for n in episodes[0].arrays()
+                n: xp.stack([getattr(e, n)[: len(wave)] for e in episodes], axis=1) for n in episodes[0].arrays()
             }
-            traces.append(
-                Trace(**stacked, record=episodes[0].record, idle_steps=sum(e.idle_steps for e in episodes))
-            )
+            traces.append(Trace(**stacked, record=episodes[0].record, idle_steps=sum(e.idle_steps for e in episodes)))
         return joined(traces, waves)
 
     def _play(self, plan: Plan, episode: int, scored: int, limit: int) -> Trace:
@@ -86,9 +81,7 @@ class VectorArena:
         order, first_seats = np.ascontiguousarray(order[:, episode].T), np.arange(lanes) * size
         members, everyone = like(scores, order), like(scores, np.arange(size))
         if plan.action_noise:
-            noise = like(
-                scores, np.float32(plan.action_noise) * architecture.actions.noise(seeds, np.arange(limit))
-            )
+            noise = like(scores, np.float32(plan.action_noise) * architecture.actions.noise(seeds, np.arange(limit)))
         sync_every = 1 if self._device in (None, "cpu") else _STEPS_BETWEEN_SYNCS
         rows = []
         for step in range(limit):
@@ -108,17 +101,13 @@ class VectorArena:
             done = outcome.terminated | outcome.truncated
             if streaming:
                 memory = memory * (outcome.acted & ~done)[:, None]
-                rows.append(
-                    (observations, outcome[0], remembered, xp.astype(outcome[1], xp.float32), *outcome[2:])
-                )
+                rows.append((observations, outcome[0], remembered, xp.astype(outcome[1], xp.float32), *outcome[2:]))
             else:
                 playing = playing & ~done
                 if (step + 1) % sync_every == 0 and not xp.any(playing):
                     break
         self._running, self._memory = np.full(lanes if streaming else 0, True), memory
-        record = (
-            Steps(*(xp.stack(column, axis=1) for column in zip(*rows, strict=True))) if streaming else None
-        )
+        record = Steps(*(xp.stack(column, axis=1) for column in zip(*rows, strict=True))) if streaming else None
         idle = int(xp.sum(totals[3])) if batch.lanes else 0
         return Trace(*totals[:3], ~playing, record and record.keep(record.valid), idle)
 

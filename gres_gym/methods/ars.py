@@ -42,9 +42,7 @@ class ARS(Method):
     runs_on_tensors = True
 
     def setup(self) -> None:
-        self._to_unit_scale = (
-            like(self.parent, 1 / self.problem.architecture.network.units()) if self.problem else 1.0
-        )
+        self._to_unit_scale = like(self.parent, 1 / self.problem.architecture.network.units()) if self.problem else 1.0
 
     def sample(self, rng: np.random.Generator) -> Population:
         return self.gaussian(rng, self.settings.sigma * self._to_unit_scale)

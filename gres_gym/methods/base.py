@@ -122,9 +122,7 @@ class Method(Stateful):
         xp = namespace(self.parent)
         fitness = xp.astype(like(self.parent, fitness), xp.float64)
         if fitness.shape != (len(self._asked),):
-            raise UsageError(
-                f"tell() got shape {tuple(fitness.shape)}; give {len(self._asked)} numbers, one a member"
-            )
+            raise UsageError(f"tell() got shape {tuple(fitness.shape)}; give {len(self._asked)} numbers, one a member")
         known = xp.isfinite(fitness)
         if xp.all(known):
             self.update(self._asked, fitness)
@@ -143,12 +141,8 @@ class Method(Stateful):
         population, settings = self.ask(), self.settings
         # Members are compared with their mirrors, or else with everyone, so those meet the same episodes.
         sharing = 2 if population.mirrored else population.groups
-        seeds = TRAINING + self._rng.integers(
-            SEED_RANGE, size=(population.groups // sharing, settings.episodes)
-        )
-        return Plan(
-            population, seeds.repeat(sharing, axis=0), settings.turn_length, None, settings.action_noise
-        )
+        seeds = TRAINING + self._rng.integers(SEED_RANGE, size=(population.groups // sharing, settings.episodes))
+        return Plan(population, seeds.repeat(sharing, axis=0), settings.turn_length, None, settings.action_noise)
 
     def learn(self, plan: Plan, trace: Trace, scaling: Scaling) -> None:
         """Update from the trace of `plan`. Unsound episodes have been taken out of it."""

@@ -97,9 +97,7 @@ class Baseline:
         rollout = settings.n_steps * (task.lanes or settings.n_envs)
         check_memory({"a rollout (n_steps, n_envs)": rollout * (12 * architecture.observations.size + 100)})
         # Small MLPs train fastest on one CPU thread.
-        return Placement(
-            "gymnasium", choose_device(request.device, architecture.kind == "cnn"), request.workers or 1
-        )
+        return Placement("gymnasium", choose_device(request.device, architecture.kind == "cnn"), request.workers or 1)
 
     @classmethod
     def learner(cls, job: "Job") -> "BaselineLearner":

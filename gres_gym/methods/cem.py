@@ -48,9 +48,7 @@ class CEM(Method):
         self.covariance = settings.smoothing * self.covariance + (1 - settings.smoothing) * fitted
 
     def diagnostics(self) -> dict[str, float]:
-        return {
-            "sigma": float(np.mean(self.covariance.diagonal() if self._is_full else self.covariance) ** 0.5)
-        }
+        return {"sigma": float(np.mean(self.covariance.diagonal() if self._is_full else self.covariance) ** 0.5)}
 
     @classmethod
     def memory_needed(cls, settings: Any, size: int) -> int:

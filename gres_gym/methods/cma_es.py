@@ -43,9 +43,7 @@ class CMAES(Method):
                 "cma-es goes separable: %d parameters are too many for a full covariance matrix", size
             )
         library: Any = cmaes.CMA if settings.is_full(size) else cmaes.SepCMA
-        self._cma = library(
-            self.parent.astype(np.float64), settings.sigma, population_size=settings.population
-        )
+        self._cma = library(self.parent.astype(np.float64), settings.sigma, population_size=settings.population)
         self._cma.ask()  # Decomposes the covariance now, so that `sample` changes nothing.
 
     def sample(self, rng: np.random.Generator) -> Population:
@@ -63,15 +61,11 @@ class CMAES(Method):
         return {"sigma": float(self._cma._sigma)}
 
     def state(self) -> State:
-        return super().state() | {
-            name: np.array(x) for name, x in vars(self._cma).items() if name in _LIBRARY_STATE
-        }
+        return super().state() | {name: np.array(x) for name, x in vars(self._cma).items() if name in _LIBRARY_STATE}
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
         super().restore(state)
-        vars(self._cma).update(
-            {name: x if x.ndim else x.item() for name, x in state.items() if name in _LIBRARY_STATE}
-        )
+        vars(self._cma).update({name: x if x.ndim else x.item() for name, x in state.items() if name in _LIBRARY_STATE})
 
     @classmethod
     def memory_needed(cls, settings: Any, size: int) -> int:

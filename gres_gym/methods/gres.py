@@ -38,9 +38,7 @@ class Gres(ES):
         bounds = self.problem.architecture.network.bounds if self.problem else (0, len(self.parent))
         # Dealing layers out in turn, on from the last generation, reaches all of them at any group size.
         dealt = (np.arange(self.directions) + self.generation * self.directions) % (len(bounds) - 1)
-        return replace(
-            population, layers=dealt.reshape(-1, population.group_size).repeat(2, axis=0), bounds=bounds
-        )
+        return replace(population, layers=dealt.reshape(-1, population.group_size).repeat(2, axis=0), bounds=bounds)
 
     def update(self, population: Population, fitness: Array) -> None:
         by_gradient = self.settings.recombination == "gradient"

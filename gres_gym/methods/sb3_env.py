@@ -50,9 +50,7 @@ class BaselineEnv(gym.Wrapper):
         self._chooses = bool(self._actions.is_choice.all())
         if self._chooses:
             counts = slots[:, OPTIONS].astype(np.int64)
-            self.action_space = (
-                gym.spaces.Discrete(counts[0]) if len(counts) == 1 else gym.spaces.MultiDiscrete(counts)
-            )
+            self.action_space = gym.spaces.Discrete(counts[0]) if len(counts) == 1 else gym.spaces.MultiDiscrete(counts)
         else:
             boxes, bounds = (
                 slots[slots[:, OPTIONS] == 0],
@@ -76,9 +74,7 @@ class BaselineEnv(gym.Wrapper):
         flat = observation if self._is_box else gym.spaces.flatten(self.env.observation_space, observation)
         return np.asarray(flat, np.float32).ravel() * self._pixel_scale
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         flat = self._flat(self.env.reset(seed=seed, options=options)[0])
         self._spoiled = not np.isfinite(flat).all()
         self._last, self._return, self._length = np.zeros_like(flat) if self._spoiled else flat, 0.0, 0

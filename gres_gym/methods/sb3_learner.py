@@ -102,9 +102,7 @@ class BaselineLearner:
     def _actor(self) -> list[torch.Tensor]:
         """Views of the actor's weights and biases, in the order and orientation of our parameter vector."""
         policy = self._model.policy
-        modules = nn.ModuleList(
-            [policy.features_extractor, policy.mlp_extractor.policy_net, policy.action_net]
-        )
+        modules = nn.ModuleList([policy.features_extractor, policy.mlp_extractor.policy_net, policy.action_net])
         return [p.data if self._job.architecture.kind == "cnn" else p.data.t() for p in modules.parameters()]
 
     def policy(self) -> Policy:
@@ -116,17 +114,13 @@ class BaselineLearner:
         if architecture.actions.is_choice.all():
             noise = np.ones(architecture.actions.outputs)
         else:  # State-dependent noise has no counterpart in a saved policy.
-            noise = (
-                0 * self._reach if self._settings.use_sde else np.exp(to_numpy(policy.log_std)) / self._reach
-            )
+            noise = 0 * self._reach if self._settings.use_sde else np.exp(to_numpy(policy.log_std)) / self._reach
         return Policy(architecture, parameters.astype(np.float32), self._scaling(), noise.astype(np.float32))
 
     def _scaling(self) -> Scaling:
         if not self._settings.normalise:
             identity = Scaling.identity(self._job.architecture.observations.size)
-            return identity._replace(
-                scale=identity.scale * pixel_scale(self._job.architecture, self._settings)
-            )
+            return identity._replace(scale=identity.scale * pixel_scale(self._job.architecture, self._settings))
         seen = self._env.obs_rms
         return Scaling(
             seen.mean.astype(np.float32),
@@ -163,11 +157,7 @@ class BaselineLearner:
         self._model._last_obs = None  # `learn` then resets the envs.
 
     def _statistics(self) -> dict[str, Any]:
-        return (
-            {"observations": self._env.obs_rms, "returns": self._env.ret_rms}
-            if self._settings.normalise
-            else {}
-        )
+        return {"observations": self._env.obs_rms, "returns": self._env.ret_rms} if self._settings.normalise else {}
 
     def state(self) -> State:
         policy = self._model.policy
@@ -186,9 +176,7 @@ class BaselineLearner:
         policy.load_state_dict(tensors("policy"))
         optimiser = policy.optimizer.state_dict()
         moments = {index: tensors(f"optimiser.{index}") for index in optimiser["param_groups"][0]["params"]}
-        policy.optimizer.load_state_dict(
-            optimiser | {"state": {index: x for index, x in moments.items() if x}}
-        )
+        policy.optimizer.load_state_dict(optimiser | {"state": {index: x for index, x in moments.items() if x}})
         for name, statistics in self._statistics().items():
             vars(statistics).update({key: value[()] for key, value in section(name, state).items()})
         self._steps = self._model.num_timesteps = int(state["steps"])

@@ -35,11 +35,7 @@ def whole_number(value: Any) -> Any:
 
 def _widths(value: Any) -> Any:
     if isinstance(value, str):
-        return (
-            []
-            if value.lower() == "none"
-            else value.strip("[]() ").replace("x", ",").replace(",", " ").split()
-        )
+        return [] if value.lower() == "none" else value.strip("[]() ").replace("x", ",").replace(",", " ").split()
     return [value] if isinstance(value, int) else value
 
 
@@ -66,9 +62,7 @@ CODE_SETTINGS = ("policy", "credit", "surrogate")
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
-    )
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True)
 
     policy: Annotated[Any, _name_or_code("policy", KINDS), _LABEL] = "auto"
     """mlp, linear, recurrent, toeplitz, cnn or your own module:Class. auto is cnn for images, else mlp."""
@@ -127,17 +121,15 @@ class EvolutionSettings(Settings):
             self.group_size = self.natural_group_size(context.get("layers", 1))
         if self.streams and lanes:
             if "group_size" not in given:
-                self.group_size = max(
-                    1 if "population" in given else self.group_size, self.population // lanes
-                )
+                self.group_size = max(1 if "population" in given else self.group_size, self.population // lanes)
             fitting = lanes * self.group_size
             reason = f"the env has {lanes} lanes, each for one group of {self.group_size}"
         else:
             unit = self.group_size * (2 if self.mirrored else 1)
-            fitting = unit * max(
-                -(-self.population // unit), -(-max(2, self.fewest_groups * self.group_size) // unit)
+            fitting = unit * max(-(-self.population // unit), -(-max(2, self.fewest_groups * self.group_size) // unit))
+            reason = (
+                f"it must be {fitting} or more, in {'mirrored pairs of ' * self.mirrored}groups of {self.group_size}"
             )
-            reason = f"it must be {fitting} or more, in {'mirrored pairs of ' * self.mirrored}groups of {self.group_size}"
         if fitting != self.population and "population" in given:
             raise ValueError(f"population={self.population} does not fit: {reason}; use population={fitting}")
         self.population = fitting

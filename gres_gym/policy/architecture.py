@@ -36,9 +36,7 @@ class Architecture:
             is_image = _is_picture(observation_space) and observation_space.dtype == np.uint8
             policy = "cnn" if is_image and self.observations.size >= 256 else "mlp"
         if policy == "cnn" and not _is_picture(observation_space):
-            raise UsageError(
-                f"policy=cnn needs a Box of 2 or 3 dimensions, not {observation_space}; use policy=mlp"
-            )
+            raise UsageError(f"policy=cnn needs a Box of 2 or 3 dimensions, not {observation_space}; use policy=mlp")
         if policy == "recurrent" and not hidden:
             raise UsageError("policy=recurrent needs a hidden layer; give one, such as hidden=32")
         self.kind: str = policy if isinstance(policy, str) else name_of(policy)
@@ -46,17 +44,11 @@ class Architecture:
         inputs, outputs = self.observations.size, self.actions.outputs
         self.network: Network
         if policy in KINDS and policy != "cnn":
-            self.network = MLP(
-                inputs, self.hidden, outputs, activation, policy == "recurrent", policy == "toeplitz"
-            )
+            self.network = MLP(inputs, self.hidden, outputs, activation, policy == "recurrent", policy == "toeplitz")
         else:
             from gres_gym.policy.modules import ModuleNetwork, convolutional
 
-            build = (
-                partial(convolutional, hidden=self.hidden, activation=activation)
-                if policy == "cnn"
-                else policy
-            )
+            build = partial(convolutional, hidden=self.hidden, activation=activation) if policy == "cnn" else policy
             self.network = ModuleNetwork(build, observation_space, outputs, seed)
         self.size = self.network.bounds[-1]
 

@@ -50,9 +50,7 @@ class Packing:
 
     def __init__(self, network: Any) -> None:
         table = []
-        for layer, ((rows, columns), starts) in enumerate(
-            zip(network.shapes, network.row_starts, strict=True)
-        ):
+        for layer, ((rows, columns), starts) in enumerate(zip(network.shapes, network.row_starts, strict=True)):
             is_hidden = layer < len(network.hidden)
             size = (rows + 1) * padded(columns) if is_hidden else columns * padded(rows) + padded(columns)
             span, relu = network.bounds[layer : layer + 2], network.activation == "relu"
@@ -74,9 +72,7 @@ def kernel_members(population: Population) -> tuple[np.ndarray, ...]:
     centres = population.parent[None] if population.centres is None else population.centres
     sigma = np.empty(centres.shape[1], np.float32)
     sigma[:] = population.sigma
-    layers = (
-        np.full(population.offsets.shape, EVERY_LAYER) if population.layers is None else population.layers
-    )
+    layers = np.full(population.offsets.shape, EVERY_LAYER) if population.layers is None else population.layers
     centres = np.ascontiguousarray(centres, np.float32)
     return centres, sigma, population.table_values(), population.offsets, population.signs, layers
 
@@ -102,9 +98,7 @@ class NumbaBank:
     def load(self, population: Population, scaling: Scaling) -> None:
         packing, layers = self._packing, population.layers
         own = (
-            len(population) * packing.member_size
-            if layers is None
-            else packing.layer_sizes[layers[layers >= 0]].sum()
+            len(population) * packing.member_size if layers is None else packing.layer_sizes[layers[layers >= 0]].sum()
         )
         if len(self.pool) < packing.member_size + own:
             self.pool = aligned_zeros(packing.member_size + own)

@@ -1,8 +1,8 @@
 """Numba kernels that run many MLPs at once, each lane with its own member's weights.
 
 Members live in one float32 *pool*. `places[member, layer]` says where a layer starts in it, so
-members can share the layers that they do not perturb. A hidden layer is stored row by row, bias
-last, each row padded to whole vectors. The last layer, usually narrow, is stored by output instead.
+members can share the layers that they do not perturb. A hidden layer is stored in blocks of
+columns, each row by row with the biases last. The last layer, usually narrow, is stored by output.
 """
 
 import math
@@ -12,7 +12,7 @@ import numpy as np
 
 from gres_gym.policy.actions import CENTRE, FIRST_OUTPUT, HIGH, LOW, OPTIONS, REACH, WHOLE
 from gres_gym.policy.population import EVERY_LAYER
-from gres_gym.policy.simd import WIDTH, kernel, load, peek, store, total
+from gres_gym.policy.simd import WIDTH, inlined, kernel, load, peek, store, total, zeros
 
 # Columns of the layout table, one row a layer.
 FAN_IN, FAN_OUT, START, STOP, FIRST_ROW, ROW_STEP, PACKED_SIZE, RELU = range(8)
@@ -24,16 +24,26 @@ def padded(count: int) -> int:
 
 
 @kernel
+def _block_vectors(columns: int) -> int:
+    """How many vectors wide the next block is, with so many columns to go."""
+    return 4 if columns > 3 * WIDTH else 2 if columns > WIDTH else 1
+
+
+@kernel
 def _pack_layer(layout: np.ndarray, layer: int, parameters: np.ndarray, pool: np.ndarray, place: int) -> None:
     rows, columns = layout[layer, FAN_IN], layout[layer, FAN_OUT]
     first, step, biases = layout[layer, FIRST_ROW], layout[layer, ROW_STEP], layout[layer, STOP] - columns
     scale = np.float32(1 / math.sqrt(rows + 1))
     if layer < len(layout) - 1:
-        for row in range(rows + 1):
-            source = first + row * step if row < rows else biases
-            for column in range(0, columns, WIDTH):
-                store(pool, place, load(parameters, source + column) * scale)
-                place += WIDTH
+        column = 0
+        while column < columns:
+            width = _block_vectors(columns - column) * WIDTH
+            for row in range(rows + 1):
+                source = column + (first + row * step if row < rows else biases)
+                for index in range(0, width, WIDTH):
+                    store(pool, place + index, load(parameters, source + index) * scale)
+                place += width
+            column += width
     else:
         for column in range(columns):
             weights = pool[place + column * padded(rows) :]
@@ -87,83 +97,87 @@ def pack_parent(layout: np.ndarray, parent: np.ndarray, scratch: np.ndarray, poo
 
 
 @kernel
-def pack_all(
-    layout: np.ndarray, members: Any, scratch: np.ndarray, pool: np.ndarray, places: np.ndarray
-) -> None:
+def pack_all(layout: np.ndarray, members: Any, scratch: np.ndarray, pool: np.ndarray, places: np.ndarray) -> None:
     groups, size = members[3].shape
     place = pack_parent(layout, members[0][0], scratch, pool)
     for group in range(groups):
         for member in range(size):
-            place = pack_member(
-                layout, members, group, member, scratch, pool, place, places[group * size + member]
-            )
+            place = pack_member(layout, members, group, member, scratch, pool, place, places[group * size + member])
 
 
-@kernel
-def _hidden_layer(
-    layout: np.ndarray, layer: int, pool: np.ndarray, places: np.ndarray, seats: np.ndarray, x: Any, y: Any
-) -> None:
-    rows, stride, width, depth = (
-        layout[layer, FAN_IN],
-        padded(layout[layer, FAN_OUT]),
-        x.shape[1],
-        len(layout),
-    )
+@inlined
+def _block(vectors: int, rows: int, pool: Any, at: int, x: Any, inputs: int, y: Any, out: int) -> None:
+    """One lane's outputs in a block 1, 2 or 4 vectors wide. Inlining makes that width a constant."""
+    biases, end, rows_at_once = at + rows * vectors * WIDTH, inputs + rows, 8 // vectors
+    a, b, c, d = load(pool, biases), zeros(), zeros(), zeros()
+    if vectors >= 2:
+        b = load(pool, biases + WIDTH)
+    if vectors == 4:
+        c, d = load(pool, biases + 2 * WIDTH), load(pool, biases + 3 * WIDTH)
+    if rows >= 8:
+        # It takes eight independent sums to keep the multipliers busy.
+        e, f, g, h = zeros(), zeros(), zeros(), zeros()
+        while inputs + rows_at_once <= end:
+            a = a + peek(x, inputs) * load(pool, at)
+            b = b + peek(x, inputs + 1 // vectors) * load(pool, at + WIDTH)
+            c = c + peek(x, inputs + 2 // vectors) * load(pool, at + 2 * WIDTH)
+            d = d + peek(x, inputs + 3 // vectors) * load(pool, at + 3 * WIDTH)
+            e = e + peek(x, inputs + 4 // vectors) * load(pool, at + 4 * WIDTH)
+            f = f + peek(x, inputs + 5 // vectors) * load(pool, at + 5 * WIDTH)
+            g = g + peek(x, inputs + 6 // vectors) * load(pool, at + 6 * WIDTH)
+            h = h + peek(x, inputs + 7 // vectors) * load(pool, at + 7 * WIDTH)
+            at, inputs = at + 8 * WIDTH, inputs + rows_at_once
+        a, b, c, d = a + e, b + f, c + g, d + h
+        if vectors < 4:
+            a, b = a + c, b + d
+        if vectors < 2:
+            a = a + b
+    while inputs < end:
+        value = peek(x, inputs)
+        a = a + value * load(pool, at)
+        if vectors >= 2:
+            b = b + value * load(pool, at + WIDTH)
+        if vectors == 4:
+            c, d = c + value * load(pool, at + 2 * WIDTH), d + value * load(pool, at + 3 * WIDTH)
+        at, inputs = at + vectors * WIDTH, inputs + 1
+    store(y, out, a)
+    if vectors >= 2:
+        store(y, out + WIDTH, b)
+    if vectors == 4:
+        store(y, out + 2 * WIDTH, c)
+        store(y, out + 3 * WIDTH, d)
+
+
+@inlined
+def _blocks(vectors: int, layer: Any, column: int, pool: Any, places: Any, seats: Any, x: Any, y: Any) -> None:
+    number, rows = layer
+    depth, width, skipped = places.shape[1], x.shape[1], column * (rows + 1)
     for lane in range(len(seats)):
-        if seats[lane] < 0:
-            continue
-        place, inputs, column = peek(places, seats[lane] * depth + layer), lane * width, 0
-        # Four sums at a time keep the multipliers busy: four vectors of one row, or two of two rows, or one of four.
-        while column < stride:
-            at, out, row = place + column, inputs + column, 0
-            bias = at + rows * stride
-            a = load(pool, bias)
-            b = c = d = a * 0
-            if stride - column >= 4 * WIDTH:
-                b, c, d = load(pool, bias + WIDTH), load(pool, bias + 2 * WIDTH), load(pool, bias + 3 * WIDTH)
-                for row in range(rows):
-                    value = peek(x, inputs + row)
-                    a, b = a + value * load(pool, at), b + value * load(pool, at + WIDTH)
-                    c, d = c + value * load(pool, at + 2 * WIDTH), d + value * load(pool, at + 3 * WIDTH)
-                    at += stride
-                store(y, out, a)
-                store(y, out + WIDTH, b)
-                store(y, out + 2 * WIDTH, c)
-                store(y, out + 3 * WIDTH, d)
-                column += 4 * WIDTH
-            elif stride - column >= 2 * WIDTH:
-                b = load(pool, bias + WIDTH)
-                while row + 2 <= rows:
-                    value, second = peek(x, inputs + row), peek(x, inputs + row + 1)
-                    a, b = a + value * load(pool, at), b + value * load(pool, at + WIDTH)
-                    c, d = c + second * load(pool, at + stride), d + second * load(pool, at + stride + WIDTH)
-                    at, row = at + 2 * stride, row + 2
-                if row < rows:
-                    value = peek(x, inputs + row)
-                    a, b = a + value * load(pool, at), b + value * load(pool, at + WIDTH)
-                store(y, out, a + c)
-                store(y, out + WIDTH, b + d)
-                column += 2 * WIDTH
-            else:
-                while row + 4 <= rows:
-                    a = a + peek(x, inputs + row) * load(pool, at)
-                    b = b + peek(x, inputs + row + 1) * load(pool, at + stride)
-                    c = c + peek(x, inputs + row + 2) * load(pool, at + 2 * stride)
-                    d = d + peek(x, inputs + row + 3) * load(pool, at + 3 * stride)
-                    at, row = at + 4 * stride, row + 4
-                while row < rows:
-                    a = a + peek(x, inputs + row) * load(pool, at)
-                    at, row = at + stride, row + 1
-                store(y, out, (a + b) + (c + d))
-                column += WIDTH
-    relu = layout[layer, RELU]
-    for lane in range(len(seats)):
-        if seats[lane] >= 0:
-            for out in range(lane * width, lane * width + stride, WIDTH):
-                store(y, out, load(y, out).clamp(0.0, 1e30) if relu else load(y, out).tanh())
+        seat = peek(seats, lane)
+        if seat >= 0:
+            at = peek(places, seat * depth + number) + skipped
+            _block(vectors, rows, pool, at, x, lane * width, y, lane * width + column)
 
 
-@kernel
+@inlined
+def _hidden_layer(layout: Any, number: int, pool: Any, places: Any, seats: Any, x: Any, y: Any) -> None:
+    layer, column, columns = (number, layout[number, FAN_IN]), 0, layout[number, FAN_OUT]
+    while column < columns:
+        vectors = _block_vectors(columns - column)
+        if vectors == 4:
+            _blocks(4, layer, column, pool, places, seats, x, y)
+        elif vectors == 2:
+            _blocks(2, layer, column, pool, places, seats, x, y)
+        else:
+            _blocks(1, layer, column, pool, places, seats, x, y)
+        column += vectors * WIDTH
+    width, relu = y.shape[1], layout[number, RELU]
+    for column in range(0, columns, WIDTH):
+        for out in range(column, len(seats) * width, width):
+            store(y, out, load(y, out).clamp(0.0, 1e30) if relu else load(y, out).tanh())
+
+
+@inlined
 def forward(
     layout: np.ndarray,
     pool: np.ndarray,
@@ -200,7 +214,7 @@ def forward(
                 outputs[lane, column] = total(products) + peek(pool, place + columns * rows + column)
 
 
-@kernel
+@inlined
 def decide(slots: np.ndarray, outputs: np.ndarray, actions: np.ndarray) -> None:
     """`ActionCodec.decide`, compiled."""
     width = outputs.shape[1]

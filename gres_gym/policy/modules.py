@@ -60,9 +60,7 @@ class ModuleNetwork:
 
     memory = 0
 
-    def __init__(
-        self, build: nn.Module | Callable[..., nn.Module], space: Space, outputs: int, seed: int
-    ) -> None:
+    def __init__(self, build: nn.Module | Callable[..., nn.Module], space: Space, outputs: int, seed: int) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             module = copy.deepcopy(build) if isinstance(build, nn.Module) else build(space, outputs)
@@ -70,9 +68,7 @@ class ModuleNetwork:
         self._input_shape = input_shape(space)
         self._evolved = {name: p.shape for name, p in module.named_parameters() if p.requires_grad}
         self._check(outputs)
-        layers = [
-            list(names) for _, names in groupby(self._evolved, key=lambda name: name.rpartition(".")[0])
-        ]
+        layers = [list(names) for _, names in groupby(self._evolved, key=lambda name: name.rpartition(".")[0])]
         sizes = [sum(self._evolved[name].numel() for name in names) for names in layers]
         self.bounds = tuple(accumulate(sizes, initial=0))
         fan_ins = [max(self._evolved[name][1:].numel() for name in names) for names in layers]
@@ -84,9 +80,7 @@ class ModuleNetwork:
         name = type(self._module).__name__
         if not self._evolved:
             raise UsageError(f"the policy module {name} has no trainable parameters")
-        remedy = (
-            f"it must map a batch of shape (n, {str(self._input_shape)[1:-1].rstrip(',')}) to (n, {outputs})"
-        )
+        remedy = f"it must map a batch of shape (n, {str(self._input_shape)[1:-1].rstrip(',')}) to (n, {outputs})"
         try:
             shape = tuple(self._module(torch.zeros(2, *self._input_shape)).shape)
         except (RuntimeError, AttributeError) as error:
@@ -112,9 +106,7 @@ class ModuleNetwork:
 
     def _call(self, parameters: torch.Tensor, inputs: torch.Tensor) -> Any:
         pieces = (parameters * self._units).split([shape.numel() for shape in self._evolved.values()])
-        named = {
-            name: x.reshape(shape) for (name, shape), x in zip(self._evolved.items(), pieces, strict=True)
-        }
+        named = {name: x.reshape(shape) for (name, shape), x in zip(self._evolved.items(), pieces, strict=True)}
         return torch.func.functional_call(self._module, named, (inputs.reshape(-1, *self._input_shape),))
 
     def forward(self, parameters: Array, inputs: Array, memory: Array) -> tuple[Array, Array]:

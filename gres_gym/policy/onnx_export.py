@@ -54,9 +54,7 @@ def _sample_inputs(policy: Policy) -> dict[str, np.ndarray]:
     for name, (_, leaf) in zip(_names("observation", codec.leaves), codec.leaves, strict=True):
         own, first = slice(first, first + spaces.flatdim(leaf)), first + spaces.flatdim(leaf)
         if isinstance(leaf, spaces.Box):
-            values = rng.normal(
-                policy.scaling.mean[own], 1 / policy.scaling.scale[own], (count, own.stop - own.start)
-            )
+            values = rng.normal(policy.scaling.mean[own], 1 / policy.scaling.scale[own], (count, own.stop - own.start))
             inputs[name] = values.reshape(count, *leaf.shape).clip(leaf.low, leaf.high).astype(leaf.dtype)
         else:
             (leaf := copy.deepcopy(leaf)).seed(0)
@@ -81,9 +79,7 @@ def _check(policy: Policy, model: bytes, inputs: dict[str, np.ndarray]) -> None:
         tolerance = 1e-3 * max(1.0, float(np.abs(ours).max())) if ours.dtype.kind == "f" else 0
         # Rounding may tip a near tie between two options, so a rare difference is no fault.
         if theirs.shape != ours.shape or np.mean(np.abs(theirs.astype(float) - ours) > tolerance) > 0.01:
-            raise GresError(
-                "onnxruntime and predict disagree, so nothing was written; use load() for this policy"
-            )
+            raise GresError("onnxruntime and predict disagree, so nothing was written; use load() for this policy")
 
 
 def write_onnx(policy: Policy, path: Path) -> Path:

@@ -59,17 +59,11 @@ class Policy:
                 memory[np.asarray(episode_start, bool).reshape(count)] = 0
         bias = np.zeros((count, actions.outputs), np.float32)
         if not deterministic:
-            bias += (
-                self.action_noise * actions.noise(self.rng.integers(2**62, size=count), np.arange(1))[:, 0]
-            )
+            bias += self.action_noise * actions.noise(self.rng.integers(2**62, size=count), np.arange(1))[:, 0]
         if action_mask is not None:
-            bias += mask_bias(
-                actions.allowed(action_mask) if is_single else actions.allowed_batch(action_mask, count)
-            )
+            bias += mask_bias(actions.allowed(action_mask) if is_single else actions.allowed_batch(action_mask, count))
         values = self._bank.act(np.ascontiguousarray(flat), np.zeros(count, np.int64), memory, bias)
-        return actions.each(values)[0] if is_single else actions.batch(values), (
-            memory,
-        ) if remembered else None
+        return actions.each(values)[0] if is_single else actions.batch(values), (memory,) if remembered else None
 
     def _as_batch(self, observation: Any) -> tuple[Any, bool]:
         codec = self.architecture.observations
@@ -82,9 +76,7 @@ class Policy:
         is_single = parts[0].shape == codec.leaves[0][1].shape
         for part, (_, leaf) in zip(parts, codec.leaves, strict=True):
             if part.shape != (() if is_single else parts[0].shape[:1]) + leaf.shape:
-                raise UsageError(
-                    f"an observation has shape {part.shape}; pass {leaf.shape}, or a batch of those"
-                )
+                raise UsageError(f"an observation has shape {part.shape}; pass {leaf.shape}, or a batch of those")
         return nest(codec.space, iter(parts)), is_single
 
     def save(self, path: Path) -> None:
@@ -115,16 +107,11 @@ class Policy:
             *spaces, kind if kind in KINDS else module, tuple(data["hidden"]), data["activation"]
         )
         constants = section("constants", tensors)
-        if (
-            architecture.size != len(parameters)
-            or constants.keys() != architecture.network.constants().keys()
-        ):
+        if architecture.size != len(parameters) or constants.keys() != architecture.network.constants().keys():
             raise UsageError(
                 f"{architecture.kind} ({architecture.size} parameters) does not fit the saved policy "
                 f"({len(parameters)}); give the module that was trained, {kind}"
             )
         architecture.network.restore_constants(constants)
-        scaling = Scaling(
-            tensors["observation_mean"], tensors["observation_scale"], data["observation_limit"]
-        )
+        scaling = Scaling(tensors["observation_mean"], tensors["observation_scale"], data["observation_limit"])
         return cls(architecture, parameters, scaling, tensors["action_noise"], data["masked"])

@@ -83,9 +83,7 @@ class Population:
         if device is None and isinstance(self.parent, np.ndarray):
             return self
         arrays = {name: getattr(self, name) for name in ("parent", "sigma", "centres")}
-        return replace(
-            self, **{name: on_device(x, device) for name, x in arrays.items() if hasattr(x, "dtype")}
-        )
+        return replace(self, **{name: on_device(x, device) for name, x in arrays.items() if hasattr(x, "dtype")})
 
     def table_values(self) -> Array:
         if isinstance(self.table, np.ndarray):

@@ -22,6 +22,7 @@ _VECTOR = ir.VectorType(ir.FloatType(), WIDTH)
 
 # Kernels allocate nothing, so they can skip reference counting, which would cost more than a small layer.
 kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"}, _nrt=False)
+inlined = njit(error_model="numpy", fastmath={"contract"}, _nrt=False, forceinline=True)
 
 
 class VectorType(types.Type):
@@ -87,6 +88,11 @@ def peek(_: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def zeros(_: Any) -> Any:
+    return vector(), lambda context, builder, signature, arguments: _VECTOR(None)
+
+
+@intrinsic
 def total(_: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         zero = ir.FloatType()(-0.0)
@@ -97,9 +103,7 @@ def total(_: Any, value: Any) -> Any:
 
 @intrinsic
 def _floor(_: Any, value: Any) -> Any:
-    return vector(vector), lambda context, builder, signature, values: _call(
-        builder, "floor", _VECTOR, [*values]
-    )
+    return vector(vector), lambda context, builder, signature, values: _call(builder, "floor", _VECTOR, [*values])
 
 
 def _define(function: Any, emit: Callable[[Any, Any, Any], Any]) -> None:

@@ -69,9 +69,7 @@ def describe(space: Any) -> dict[str, Any]:
             "low": low,
             "high": high,
         }
-    kind, count = (
-        ("Discrete", space.n) if isinstance(space, spaces.Discrete) else ("MultiDiscrete", space.nvec)
-    )
+    kind, count = ("Discrete", space.n) if isinstance(space, spaces.Discrete) else ("MultiDiscrete", space.nvec)
     return {"kind": kind, "dtype": str(space.dtype), "n": count.tolist(), "start": space.start.tolist()}
 
 

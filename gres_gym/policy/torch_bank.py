@@ -29,9 +29,7 @@ class TorchBank:
     def load(self, population: Population, scaling: Scaling) -> None:
         population = population.to(self._device)
         self._parent, self._layers = population.parent, population.layers
-        self._scaling = Scaling(
-            like(self._parent, scaling.mean), like(self._parent, scaling.scale), scaling.limit
-        )
+        self._scaling = Scaling(like(self._parent, scaling.mean), like(self._parent, scaling.scale), scaling.limit)
         self._seats = np.zeros(0, np.int64)
         if population.layers is None:
             self.weights = [population.vectors()]

@@ -17,14 +17,9 @@ def spelled(value: Any) -> str:
 
 def options(request: Mapping[str, Any]) -> list[str]:
     """The options that train and compare share, from a stored request."""
-    words = [
-        word for name in _PLAIN if request[name] is not None for word in (f"--{name}", str(request[name]))
-    ]
+    words = [word for name in _PLAIN if request[name] is not None for word in (f"--{name}", str(request[name]))]
     words += [
-        word
-        for name in ("backend", "device")
-        if request[name] != "auto"
-        for word in (f"--{name}", request[name])
+        word for name in ("backend", "device") if request[name] != "auto" for word in (f"--{name}", request[name])
     ]
     words += ["--no-preset"] * (not request["preset"])
     words += [word for wrapper in request["wrappers"] for word in ("--wrapper", wrapper)]

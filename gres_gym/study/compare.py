@@ -45,9 +45,7 @@ def _check_keys(algos: list[Any], keys: list[str]) -> None:
         if scope and scope not in map(label, algos):
             raise unknown("algorithm in this comparison", scope, map(label, algos))
         if not scope and not any(name in registry.find(algo).Settings.model_fields for algo in algos):
-            raise unknown(
-                "setting", name, {n for algo in algos for n in registry.find(algo).Settings.model_fields}
-            )
+            raise unknown("setting", name, {n for algo in algos for n in registry.find(algo).Settings.model_fields})
 
 
 def _config_for(algo: Any, env: Any, envs: list[Any], configs: Sequence[Path]) -> Path | None:
@@ -59,9 +57,7 @@ def _config_for(algo: Any, env: Any, envs: list[Any], configs: Sequence[Path]) -
     ]  # fmt: skip
     fitting = [path for path in fitting if named[path].env == label(env)] or fitting
     if len(fitting) > 1:
-        raise UsageError(
-            f"{fitting[0]} and {fitting[1]} both apply to {label(algo)} on {label(env)}; give one"
-        )
+        raise UsageError(f"{fitting[0]} and {fitting[1]} both apply to {label(algo)} on {label(env)}; give one")
     return fitting[0] if fitting else None
 
 
@@ -121,13 +117,9 @@ def compare(
             each algorithm that has it, or to one only if written `algo.key`.
     """
     algos, envs, vary, paths = _as_list(algos), _as_list(envs), vary or {}, [Path(path) for path in configs]
-    base = validate(
-        Request, {name: value for name, value in options.items() if value is not None} | {"watch": True}
-    )
+    base = validate(Request, {name: value for name, value in options.items() if value is not None} | {"watch": True})
     if seeds < 1 or not algos or not envs or not all(len(_as_list(values)) for values in vary.values()):
-        raise UsageError(
-            f"nothing to run with seeds={seeds}; give at least one seed, algorithm, env and value to vary"
-        )
+        raise UsageError(f"nothing to run with seeds={seeds}; give at least one seed, algorithm, env and value to vary")
     _check_keys(algos, [*base.settings, *vary])
     for path in paths:
         if (algo := read_config(path).algo) not in (None, *map(label, algos)):
@@ -136,9 +128,7 @@ def compare(
             )
     rows = list(_rows(base, algos, envs, vary, paths))
     if len(rows) * seeds > MOST_RUNS:
-        raise UsageError(
-            f"that is {len(rows) * seeds:,} runs, and the limit is {MOST_RUNS:,}; use fewer seeds or rows"
-        )
+        raise UsageError(f"that is {len(rows) * seeds:,} runs, and the limit is {MOST_RUNS:,}; use fewer seeds or rows")
     words = [
         "gres-gym",
         "compare",
@@ -187,9 +177,7 @@ def resume_comparison(
     """Finish an interrupted comparison. Pass again whatever of your own code it used, as for `resume`."""
     folder = Path(folder)
     index, settings = read_index(folder), given.pop("settings", None) or {}
-    if twins := [
-        name for name in map(label, _as_list(envs)) if list(map(label, _as_list(envs))).count(name) > 1
-    ]:
+    if twins := [name for name in map(label, _as_list(envs)) if list(map(label, _as_list(envs))).count(name) > 1]:
         raise UsageError(
             f"two envs are both called {twins[0]}, so their runs cannot be told apart; resume each run by itself"
         )

@@ -16,9 +16,7 @@ AXES = {"steps": "training steps", "seconds": "training seconds"}
 
 def _curve(run: Run, axis: str) -> tuple[np.ndarray, np.ndarray]:
     """A run's looks at its policy, ending on the score of the one that it handed back."""
-    points = np.array(
-        [*(p for p in run.curve if p.steps < run.steps), (run.steps, run.train_seconds, run.mean_return)]
-    )
+    points = np.array([*(p for p in run.curve if p.steps < run.steps), (run.steps, run.train_seconds, run.mean_return)])
     return np.maximum(points[:, 0 if axis == "steps" else 1], 1e-6), points[:, 2]
 
 

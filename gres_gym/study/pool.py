@@ -65,27 +65,23 @@ def _finish_remotely(packed: bytes) -> dict[str, bytes] | GresError:
     """A cluster's nodes share no disk, so the run's files travel back."""
     with tempfile.TemporaryDirectory() as folder:
         failure = _finish_in_worker(packed, Path(folder))
-        return failure or {
-            path.name: path.read_bytes() for path in Path(folder).glob("[!.]*") if path.is_file()
-        }
+        return failure or {path.name: path.read_bytes() for path in Path(folder).glob("[!.]*") if path.is_file()}
 
 
 def _on_ray(ray: Any, works: Sequence[Work]) -> Iterator[Work]:
     pending = {}
     for work in works:
         request = work.request.model_copy(update={"backend": "auto", "address": None})
-        pending[
-            ray.remote(num_cpus=request.workers)(_finish_remotely).remote(_packed(Work(request, work.folder)))
-        ] = work
+        pending[ray.remote(num_cpus=request.workers)(_finish_remotely).remote(_packed(Work(request, work.folder)))] = (
+            work
+        )
     while pending:
         ready = ray.wait(list(pending))[0][0]
         work, files = pending.pop(ready), ray.get(ready)
         if isinstance(files, GresError):
             raise files
         work.folder.mkdir(parents=True, exist_ok=True)
-        for name in sorted(
-            files, key=lambda name: name == "summary.json"
-        ):  # The summary marks a run as finished.
+        for name in sorted(files, key=lambda name: name == "summary.json"):  # The summary marks a run as finished.
             write_atomically(work.folder / name, files[name])
         yield work
 

@@ -46,9 +46,7 @@ def _entry(path: Path, name: str | None = None, env: str | None = None) -> Entry
 
 def _choices(entry: Entry) -> dict[str, str]:
     request = entry.manifest["request"]
-    chosen = {name: request[name] for name in ("steps", "seconds", "target", "threshold", "init")} | request[
-        "settings"
-    ]
+    chosen = {name: request[name] for name in ("steps", "seconds", "target", "threshold", "init")} | request["settings"]
     if chosen["decay_steps"] == request["steps"]:
         chosen["decay_steps"] = "steps"
     return {
@@ -65,9 +63,7 @@ def _told_apart(entries: list[Entry]) -> list[Entry]:
     named = []
     for entry in entries:
         peers = groups[entry.name, entry.env]
-        differing = [
-            f"{key}={x}" for key, x in _choices(entry).items() if any(peer.get(key) != x for peer in peers)
-        ]
+        differing = [f"{key}={x}" for key, x in _choices(entry).items() if any(peer.get(key) != x for peer in peers)]
         named.append(entry._replace(name=" ".join([entry.name, *differing])))
     return named
 
@@ -77,9 +73,7 @@ def gather(path: Path) -> list[Entry]:
     if (path / INDEX).is_file():
         listed = [(path / "runs" / cell["folder"], cell) for cell in read_index(path)["cells"]]
         if unfinished := sum(not RunFolder(run).finished for run, _ in listed):
-            raise FolderError(
-                f"{unfinished} runs of {path} have not finished; go on with: gres-gym resume {path}"
-            )
+            raise FolderError(f"{unfinished} runs of {path} have not finished; go on with: gres-gym resume {path}")
         return [_entry(run, cell["name"], cell["env"]) for run, cell in listed]
     inside = (
         []
@@ -104,9 +98,7 @@ def report(*folders: Path | str, out: Path | str | None = None) -> Comparison:
 
 def _as_text(value: Any) -> Any:
     """A spreadsheet would run a cell that starts like a formula."""
-    return (
-        f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else value
-    )
+    return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else value
 
 
 def _csv(rows: Sequence[Row]) -> bytes:
@@ -131,9 +123,7 @@ def write_report(comparison: Comparison) -> Comparison:
             write_atomically(folder / f"{number}-{file_name(env)}-{axis}.png", picture)
             pictures.setdefault(env, {})[axis] = base64.b64encode(picture).decode()
     write_atomically(folder / "rows.csv", _csv(comparison.rows))
-    write_atomically(
-        folder / "rows.json", json.dumps([row.model_dump() for row in comparison.rows], indent=1).encode()
-    )
+    write_atomically(folder / "rows.json", json.dumps([row.model_dump() for row in comparison.rows], indent=1).encode())
     pages = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     template = pages.from_string(files("gres_gym.study").joinpath("report.html").read_text(encoding="utf-8"))
     odds: dict[str | None, dict[str, dict[str, Any]]] = {}

@@ -51,9 +51,7 @@ class Row(BaseModel):
     def scores(self, measure: str) -> np.ndarray:
         """One number a seed, higher being better. A run that never got there is worst, not dropped."""
         values = [getattr(entry.run, measure) for entry in self.entries]
-        return np.array(
-            values if measure == "mean_return" else [-math.inf if x is None else -x for x in values]
-        )
+        return np.array(values if measure == "mean_return" else [-math.inf if x is None else -x for x in values])
 
 
 class Odds(NamedTuple):
@@ -74,14 +72,10 @@ class Aggregate(NamedTuple):
 def _row(entries: list[Entry]) -> Row:
     runs, first = [entry.run for entry in entries], entries[0]
     returns = [np.array([run.mean_return for run in runs])]
-    watched = all(
-        e.manifest["request"]["watch"] or e.manifest["request"]["target"] is not None for e in entries
-    )
+    watched = all(e.manifest["request"]["watch"] or e.manifest["request"]["target"] is not None for e in entries)
 
     def median(name: str) -> Any:
-        middle = float(
-            np.median([math.inf if getattr(run, name) is None else getattr(run, name) for run in runs])
-        )
+        middle = float(np.median([math.inf if getattr(run, name) is None else getattr(run, name) for run in runs]))
         return middle if math.isfinite(middle) else None
 
     return Row(
@@ -128,17 +122,12 @@ class Comparison:
         groups: dict[str, dict[str, dict[int, Entry]]] = {}
         for entry in entries:  # The same seed twice is one run, not two.
             groups.setdefault(entry.env, {}).setdefault(entry.name, {}).setdefault(entry.run.seed, entry)
-        rows = [
-            _row([seeds[n] for n in sorted(seeds)]) for names in groups.values() for seeds in names.values()
-        ]
+        rows = [_row([seeds[n] for n in sorted(seeds)]) for names in groups.values() for seeds in names.values()]
         return cls(rows, folder, command)
 
     @property
     def tasks(self) -> dict[str, list[Row]]:
-        return {
-            env: [row for row in self.rows if row.env == env]
-            for env in dict.fromkeys(r.env for r in self.rows)
-        }
+        return {env: [row for row in self.rows if row.env == env] for env in dict.fromkeys(r.env for r in self.rows)}
 
     def _over_tasks(self) -> dict[str, list[np.ndarray]]:
         """Returns of those who ran every task, each task scaled from its worst run (0) to its best (1)."""

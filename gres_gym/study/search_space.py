@@ -40,9 +40,7 @@ def _parse(name: str, choice: Any) -> Range | list[Any]:
     return Range(low, high)
 
 
-def search_space(
-    start: Mapping[str, Any], fixed: Mapping[str, Any], asked: Mapping[str, Any]
-) -> dict[str, Any]:
+def search_space(start: Mapping[str, Any], fixed: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
     space: dict[str, Any] = {
         name: Range(start[name] / x, start[name] * x) for name, x in _FACTORS.items() if name in start
     }
@@ -59,9 +57,7 @@ def search_space(
             raise unknown("setting", name, start)
         space[name] = _parse(name, choice)
     if not space:
-        raise UsageError(
-            "every setting is fixed, so there is nothing to search; add one with --search KEY=LOW:HIGH"
-        )
+        raise UsageError("every setting is fixed, so there is nothing to search; add one with --search KEY=LOW:HIGH")
     return space
 
 

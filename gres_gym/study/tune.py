@@ -44,9 +44,7 @@ def _score(run: Run, objective: str, budget: int) -> float:
         return run.mean_return
     if run.threshold_steps is not None:
         return -math.log10(run.threshold_steps)
-    return -math.log10(2 * budget) - math.log10(
-        1 + max(run.threshold - run.mean_return, 0) / (abs(run.threshold) or 1)
-    )
+    return -math.log10(2 * budget) - math.log10(1 + max(run.threshold - run.mean_return, 0) / (abs(run.threshold) or 1))
 
 
 def _resolved(base: Request, settings: Mapping[str, Any]) -> Request:
@@ -58,10 +56,7 @@ def _resolved(base: Request, settings: Mapping[str, Any]) -> Request:
 def _mean_scores(run_all: Runner, requests: Sequence[Request], seeds: range, objective: str) -> list[float]:
     with tempfile.TemporaryDirectory() as scratch:
         works = [
-            [
-                Work(request.model_copy(update={"seed": seed}), Path(scratch, f"{number}-{seed}"))
-                for seed in seeds
-            ]
+            [Work(request.model_copy(update={"seed": seed}), Path(scratch, f"{number}-{seed}")) for seed in seeds]
             for number, request in enumerate(requests)
         ]
         list(run_all([work for row in works for work in row]))
@@ -100,13 +95,10 @@ def tune(
     if objective not in ("return", "steps"):
         raise unknown("objective", objective, ("return", "steps"))
     if min(trials, seeds, confirm_seeds) < 1:
-        raise UsageError(
-            f"trials={trials}, seeds={seeds}, confirm_seeds={confirm_seeds}; give 1 or more of each"
-        )
+        raise UsageError(f"trials={trials}, seeds={seeds}, confirm_seeds={confirm_seeds}; give 1 or more of each")
     base = validate(
         Request,
-        {"workers": 1}
-        | {name: x for name, x in (options | {"algo": algo, "env": env}).items() if x is not None},
+        {"workers": 1} | {name: x for name, x in (options | {"algo": algo, "env": env}).items() if x is not None},
     )
     start = _resolved(base, {})
     if objective == "steps":
@@ -125,9 +117,7 @@ def tune(
         if not (folder / _INDEX).is_file():
             write_json(folder / _INDEX, question)
         elif read_json(folder / _INDEX) != question:
-            raise FolderError(
-                f"{folder} holds a search with other options; repeat those, or give a new folder"
-            )
+            raise FolderError(f"{folder} holds a search with other options; repeat those, or give a new folder")
         study = _search(
             optuna,
             folder,
@@ -137,9 +127,9 @@ def tune(
             on_trial,
             lambda batch: _try(run_all, base, batch, seeds, objective),
         )
-        best = sorted(
-            study.get_trials(states=[optuna.trial.TrialState.COMPLETE]), key=lambda trial: -trial.value
-        )[:_FINALISTS]
+        best = sorted(study.get_trials(states=[optuna.trial.TrialState.COMPLETE]), key=lambda trial: -trial.value)[
+            :_FINALISTS
+        ]
         finalists = [{}, *(trial.params for trial in best)]
         requests = [_resolved(base, settings) for settings in finalists]
         confirmed = _mean_scores(
@@ -151,9 +141,7 @@ def tune(
     return Tuned(folder / "best.toml", finalists[winner], searched, confirmed[winner], confirmed[0])
 
 
-def _try(
-    run_all: Runner, base: Request, batch: list[dict[str, Any]], seeds: int, objective: str
-) -> list[float | None]:
+def _try(run_all: Runner, base: Request, batch: list[dict[str, Any]], seeds: int, objective: str) -> list[float | None]:
     """A score for each choice of settings; None for one that contradicts itself."""
     requests = {}
     for index, settings in enumerate(batch):
@@ -164,9 +152,7 @@ def _try(
     scores = dict(
         zip(
             requests,
-            _mean_scores(
-                run_all, list(requests.values()), range(TRIAL_SEEDS, TRIAL_SEEDS + seeds), objective
-            ),
+            _mean_scores(run_all, list(requests.values()), range(TRIAL_SEEDS, TRIAL_SEEDS + seeds), objective),
             strict=True,
         )
     )
@@ -183,9 +169,7 @@ def _search(
     score: Callable[[list[dict[str, Any]]], list[float | None]],
 ) -> Any:
     states, journal = optuna.trial.TrialState, optuna.storages.journal
-    (folder / "trials.log.lock").unlink(
-        missing_ok=True
-    )  # The folder is ours, so any such lock is a dead process's.
+    (folder / "trials.log.lock").unlink(missing_ok=True)  # The folder is ours, so any such lock is a dead process's.
     storage = optuna.storages.JournalStorage(journal.JournalFileBackend(str(folder / "trials.log")))
     study = optuna.create_study(study_name="tune", storage=storage, direction="maximize", load_if_exists=True)
     study.sampler = optuna.samplers.TPESampler(seed=len(study.trials), n_startup_trials=max(4, trials // 4))

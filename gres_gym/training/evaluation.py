@@ -41,9 +41,7 @@ class Evaluator(Stateful):
         self._task = task
         self._arena: Arena
         if task.vector:
-            self._arena = VectorArena(
-                UserBatch(task.vector, architecture), architecture, device_of(task.vector)
-            )
+            self._arena = VectorArena(UserBatch(task.vector, architecture), architecture, device_of(task.vector))
         else:
             lanes = task.lanes or EVALUATION_LANES
             self._arena = GymnasiumArena(crew, "evaluation", lanes, architecture.runs_on_numba(device))
@@ -54,18 +52,14 @@ class Evaluator(Stateful):
         live = self._task.live
         if live and live.open:  # Training left the one instance in mid-episode.
             self.steps += play_out(live, policy, *live.open)
-        plan = Plan(
-            Population.copies(policy.parameters, len(seeds)), seeds[:, None], turn_length=self._task.horizon
-        )
+        plan = Plan(Population.copies(policy.parameters, len(seeds)), seeds[:, None], turn_length=self._task.horizon)
         trace = self._arena.play(plan, policy.scaling, self._task.horizon).to(None)
         sound, lengths = trace.sound()[:, 0], trace.steps[:, 0, 0]
         self.steps += int(lengths.sum()) + trace.idle_steps
         self.dropped += int((~sound).sum())
         self._capped = 0 if self._task.time_limit else int((lengths[sound] == self._task.horizon).sum())
         if len(seeds) >= 10 and sound.mean() < 0.5:
-            raise EnvError(
-                f"{NOT_FINITE} in {(~sound).sum()} of {len(seeds)} evaluation episodes; fix the env"
-            )
+            raise EnvError(f"{NOT_FINITE} in {(~sound).sum()} of {len(seeds)} evaluation episodes; fix the env")
         return np.where(sound, trace.scores[:, 0, 0], np.nan)
 
     def score(self, policy: Policy, seeds: np.ndarray) -> Score:

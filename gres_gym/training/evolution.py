@@ -59,11 +59,7 @@ class Evolution(Stateful):
         on_tensors = job.method.runs_on_tensors and job.placement.backend in ("compiled", "vector")
         self._device = job.placement.device if on_tensors else None
         self._groups = job.settings.population // job.settings.group_size
-        parent = (
-            job.init.parameters
-            if job.init
-            else architecture.network.initial(np.random.default_rng([seed, 1, 1]))
-        )
+        parent = job.init.parameters if job.init else architecture.network.initial(np.random.default_rng([seed, 1, 1]))
         self.method: Method = job.method(
             on_device(parent, self._device), job.settings, seed, Problem(architecture, job.task.horizon)
         )
@@ -100,9 +96,7 @@ class Evolution(Stateful):
         self.method.learn(plan, trace, scaling)
         self.normaliser.add(played, xp.sum(trace.sums, axis=(0, 1)))
         if trace.record is None:
-            return Advance(
-                self.last_steps, plan.seeds.size - dropped, float(trace.scores.sum()), played, dropped
-            )
+            return Advance(self.last_steps, plan.seeds.size - dropped, float(trace.scores.sum()), played, dropped)
         ended = self.open_totals.add(trace.record)
         if dropped:
             self._abandon(np.flatnonzero(~to_numpy(sound)))

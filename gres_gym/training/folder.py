@@ -44,13 +44,9 @@ def fresh_folder(*parts: Any) -> Path:
             break
         except FileExistsError:
             if not path.parent.is_dir():
-                raise FolderError(
-                    "runs is a file, so no run can go there; give a folder with --out"
-                ) from None
+                raise FolderError("runs is a file, so no run can go there; give a folder with --out") from None
         except OSError as error:
-            raise FolderError(
-                f"cannot create {path}: {error.strerror}; give another folder with --out"
-            ) from error
+            raise FolderError(f"cannot create {path}: {error.strerror}; give another folder with --out") from error
     return path
 
 
@@ -60,9 +56,7 @@ def claim(path: Path, must_be_empty: bool) -> Iterator[None]:
 
     def check_empty() -> None:
         if must_be_empty and any(x.name != _LOCK and x.suffix != PARTIAL for x in path.iterdir()):
-            raise FolderError(
-                f"{path} is not empty; give a new folder, or go on with: gres-gym resume {path}"
-            )
+            raise FolderError(f"{path} is not empty; give a new folder, or go on with: gres-gym resume {path}")
 
     lock = FileLock(path / _LOCK, timeout=0)
     try:
@@ -71,21 +65,15 @@ def claim(path: Path, must_be_empty: bool) -> Iterator[None]:
             check_empty()  # Before the lock file goes into a folder that is not ours.
         lock.acquire()
     except Timeout:
-        raise FolderError(
-            f"another process is writing to {path}; wait for it, or give another folder"
-        ) from None
+        raise FolderError(f"another process is writing to {path}; wait for it, or give another folder") from None
     except OSError as error:
         raise FolderError(f"cannot write to {path}: {error.strerror}; give another folder") from error
     try:
         check_empty()
         yield
     except BaseException as error:
-        if any((path / name).is_file() for name in ("run.json", "compare.json")) and not isinstance(
-            error, FolderError
-        ):
-            error.__notes__ = [
-                f"what was saved is kept; go on with: gres-gym resume {shlex.quote(str(path))}"
-            ]
+        if any((path / name).is_file() for name in ("run.json", "compare.json")) and not isinstance(error, FolderError):
+            error.__notes__ = [f"what was saved is kept; go on with: gres-gym resume {shlex.quote(str(path))}"]
         raise
     finally:
         lock.release()
@@ -152,7 +140,5 @@ class RunFolder:
     def summary(self) -> Run:
         self.manifest()
         if not self.finished:
-            raise FolderError(
-                f"the run in {self.path} has not finished; go on with: gres-gym resume {self.path}"
-            )
+            raise FolderError(f"the run in {self.path} has not finished; go on with: gres-gym resume {self.path}")
         return Run(**read_json(self._summary), run_dir=self.path)

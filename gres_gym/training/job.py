@@ -38,9 +38,7 @@ class Job:
 def imported(settings: dict[str, Any]) -> dict[str, Any]:
     """Settings that the user gave, with each `module:name` replaced by what it names."""
     return {
-        name: import_named(value)
-        if name in CODE_SETTINGS and isinstance(value, str) and ":" in value
-        else value
+        name: import_named(value) if name in CODE_SETTINGS and isinstance(value, str) and ":" in value else value
         for name, value in settings.items()
     }
 
@@ -101,9 +99,7 @@ def prepare(request: Request, is_resolved: bool = False) -> Iterator[Job]:
             "steps": steps,
             "settings": settings.model_dump(mode="json") | code,
             "preset": request.preset if is_resolved else preset is not None,
-            "threshold": next(
-                (x for x in (request.target, request.threshold, task.threshold) if x is not None), None
-            ),
+            "threshold": next((x for x in (request.target, request.threshold, task.threshold) if x is not None), None),
             "init": request.init and request.init.resolve(),
         }
         request = request.model_copy(update=resolved)
@@ -116,15 +112,10 @@ def prepare(request: Request, is_resolved: bool = False) -> Iterator[Job]:
         yield Job(request, method, settings, task, eval_task, architecture, placement, init)
 
 
-def _resolve(
-    method: Any, values: dict[str, Any], given: set[str], task: Task, seed: int
-) -> tuple[Any, Architecture]:
+def _resolve(method: Any, values: dict[str, Any], given: set[str], task: Task, seed: int) -> tuple[Any, Architecture]:
     shape = validate(
         Settings,
-        {
-            name: values.get(name, method.Settings.model_fields[name].default)
-            for name in Settings.model_fields
-        },
+        {name: values.get(name, method.Settings.model_fields[name].default) for name in Settings.model_fields},
     )
     check_memory({"the policy (hidden)": 16.0 * sum(a * b for a, b in pairwise(shape.hidden))})
     architecture = Architecture(

@@ -93,9 +93,7 @@ class Judge(Stateful):
         mean, error = _mean_and_error(returns)
         if mean + 2 * error < threshold:
             return
-        mean, error = _mean_and_error(
-            np.append(returns, self._evaluator.returns(policy, seeds[_FIRST_CONFIRMING:]))
-        )
+        mean, error = _mean_and_error(np.append(returns, self._evaluator.returns(policy, seeds[_FIRST_CONFIRMING:])))
         # A run gets many tries at its target, so stopping needs a standard error to spare.
         if mean - (0 if self._request.target is None else error) >= threshold:
             self.reached_steps, self.reached_seconds = steps, seconds

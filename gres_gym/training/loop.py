@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -52,6 +53,8 @@ def run_job(job: Job, folder: RunFolder, callbacks: Sequence[Callback], began: f
             stack.enter_context(threadpool_limits(1))
         else:
             learner = stack.enter_context(closing(job.method.learner(job)))
+        if job.placement.backend == "ray":  # Only now is the cluster's size known.
+            job = replace(job, placement=job.placement._replace(workers=crew.size))
         evaluator = Evaluator(job.eval_task, job.architecture, crew, crew.device)
         loop = _Loop(job, folder, learner, evaluator, began)
         if job.request.tensorboard:
@@ -60,9 +63,7 @@ def run_job(job: Job, folder: RunFolder, callbacks: Sequence[Callback], began: f
 
 
 class _Loop(Stateful):
-    def __init__(
-        self, job: Job, folder: RunFolder, learner: Learner, evaluator: Evaluator, began: float
-    ) -> None:
+    def __init__(self, job: Job, folder: RunFolder, learner: Learner, evaluator: Evaluator, began: float) -> None:
         self._job, self._folder, self._learner, self._began = job, folder, learner, began
         self.evaluator, self.judge = evaluator, Judge(job, evaluator, learner.policy())
         self.steps = self.generations = self.dropped = self.repeated_steps = self.next_row = 0
@@ -152,11 +153,7 @@ class _Loop(Stateful):
         if self._is_cut or (learnt := self._learner.state()) is None:
             return
         began = perf_counter()
-        state = (
-            self.state()
-            | prefixed("learner", learnt)
-            | {"earlier_seconds": np.asarray(self._total_seconds())}
-        )
+        state = self.state() | prefixed("learner", learnt) | {"earlier_seconds": np.asarray(self._total_seconds())}
         self._folder.write_checkpoint(self._rows, state)
         self._folder.write_results(self._learner.policy(), self._rows)
         spent = perf_counter() - began
@@ -205,9 +202,7 @@ class _Loop(Stateful):
             threshold_steps=judge.reached_steps if reached else None,
             threshold_seconds=judge.reached_seconds if reached else None,
             curve=[
-                Point(r["steps"], r["seconds"], r["eval_return"])
-                for r in self._rows
-                if r["eval_return"] is not None
+                Point(r["steps"], r["seconds"], r["eval_return"]) for r in self._rows if r["eval_return"] is not None
             ],
             run_dir=self._folder.path,
         )

@@ -45,10 +45,7 @@ def compiled_dynamics(task: Task) -> Dynamics | None:
     if spec is None or not isinstance(spec.entry_point, str):
         return None
     changed = (
-        spec.kwargs
-        or spec.additional_wrappers
-        or task.make.wrappers
-        or task.make.kwargs.keys() - {"max_episode_steps"}
+        spec.kwargs or spec.additional_wrappers or task.make.wrappers or task.make.kwargs.keys() - {"max_episode_steps"}
     )
     return None if changed else BY_ENTRY_POINT.get(spec.entry_point)
 
@@ -65,9 +62,7 @@ def choose_device(asked: str, worthwhile: bool) -> str | None:
 
 def place(request: Request, task: Task, architecture: Architecture, settings: Any) -> Placement:
     if task.lanes and (request.backend in ("compiled", "ray") or (request.workers or 1) > 1):
-        raise UsageError(
-            "a live instance or a vector env stays in this process; leave backend and workers unset"
-        )
+        raise UsageError("a live instance or a vector env stays in this process; leave backend and workers unset")
     if request.address and request.backend != "ray":
         raise UsageError(f"address={request.address!r} is for a Ray cluster; add backend=ray")
     dynamics, groups = compiled_dynamics(task), settings.population // settings.group_size
@@ -77,9 +72,7 @@ def place(request: Request, task: Task, architecture: Architecture, settings: An
             "wrappers and no kwargs but max_episode_steps; use backend=auto"
         )
     is_mlp = isinstance(architecture.network, MLP)
-    compiled = request.backend == "compiled" or (
-        request.backend == "auto" and dynamics is not None and is_mlp
-    )
+    compiled = request.backend == "compiled" or (request.backend == "auto" and dynamics is not None and is_mlp)
     lanes = task.lanes or (groups if compiled else min(groups, TORCH_WAVE))
     convolves = architecture.kind == "cnn" and architecture.observations.size > 10_000
     device = choose_device(request.device, lanes * architecture.size > _WEIGHTS_FOR_A_GPU or convolves)
@@ -97,9 +90,7 @@ def place(request: Request, task: Task, architecture: Architecture, settings: An
         cloudpickle.dumps((task.make, architecture))
     except Exception as error:
         if request.workers or request.backend == "ray":
-            raise UsageError(
-                f"the env or policy cannot be sent to workers ({error}); use workers=1"
-            ) from error
+            raise UsageError(f"the env or policy cannot be sent to workers ({error}); use workers=1") from error
         return Placement("gymnasium", device)
     if request.backend == "ray":
         return Placement("ray", device, min(request.workers or most, most))
@@ -138,23 +129,14 @@ def memory_needs(
         architecture.observations.size,
         settings.population // settings.group_size,
     )
-    in_play = (
-        min(groups, 32 * placement.workers)
-        if placement.backend != "compiled" or not placement.device
-        else groups
-    )
+    in_play = min(groups, 32 * placement.workers) if placement.backend != "compiled" or not placement.device else groups
     layers = len(architecture.network.bounds) - 1 if getattr(settings, "layering", False) else 1
     episodes, steps = groups * getattr(settings, "episodes", 1), settings.group_size * settings.turn_length
-    played = (
-        groups * steps
-        if settings.streams
-        else episodes * horizon * (placement.backend in ("compiled", "vector"))
-    )
+    played = groups * steps if settings.streams else episodes * horizon * (placement.backend in ("compiled", "vector"))
     needs = {
         "the members' weights (hidden, group_size)": 4 * size * (in_play * settings.group_size / layers + 8),
         "the method's own state (hidden, population)": method.memory_needed(settings, size),
-        "a generation's results (population, episodes)": episodes
-        * (64 * settings.group_size + 48 * features),
+        "a generation's results (population, episodes)": episodes * (64 * settings.group_size + 48 * features),
         "the noise": 4 * (NOISE_OFFSETS + size) * placement.workers,
         "action noise (population)": 40 * played * architecture.actions.outputs * bool(settings.action_noise),
     }

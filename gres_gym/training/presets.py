@@ -25,22 +25,16 @@ def read_config(path: Path) -> Config:
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from error
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(
-            f'{path} is not TOML: {error}; write lines such as sigma = 0.3 or credit = "own"'
-        ) from error
+        raise UsageError(f'{path} is not TOML: {error}; write lines such as sigma = 0.3 or credit = "own"') from error
     for name, value in values.items():
         if isinstance(value, dict):
-            raise UsageError(
-                f"{path} has the table [{name}]; put settings at the top level, one file an algorithm"
-            )
+            raise UsageError(f"{path} has the table [{name}]; put settings at the top level, one file an algorithm")
     steps, algo, env = (values.pop(name, None) for name in ("steps", "algo", "env"))
     return Config(values, steps, algo, env)
 
 
 def preset_tasks(algo: str) -> list[str]:
-    return sorted(
-        path.stem for folder in _FOLDER.iterdir() if folder.name == algo for path in folder.glob("*.toml")
-    )
+    return sorted(path.stem for folder in _FOLDER.iterdir() if folder.name == algo for path in folder.glob("*.toml"))
 
 
 def find_preset(algo: str, env_id: str | None) -> Config | None:

@@ -115,7 +115,5 @@ def revive(stored: dict[str, Any], given: dict[str, Any], to_train: bool) -> Req
         is_code = name in CODE_SETTINGS and ":" in str(stored["settings"].get(name))
         if not is_code and name not in _ADJUSTABLE:
             raise UsageError(f"{name} is fixed for this run; to change it, start another with --init")
-    merged = {
-        name: stored[name] | given.get(name, {}) for name in ("settings", "env_kwargs", "eval_env_kwargs")
-    }
+    merged = {name: stored[name] | given.get(name, {}) for name in ("settings", "env_kwargs", "eval_env_kwargs")}
     return validate(Request, {name: x for name, x in stored.items() if name != "needs"} | given | merged)

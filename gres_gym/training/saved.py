@@ -53,18 +53,14 @@ def evaluate(
 def _record(task: Task, policy: Policy, seed: int, path: Path) -> None:
     imageio = import_extra("imageio.v2", "video", "recording a video")
     if task.vector or "rgb_array" not in task.render_modes:
-        raise UsageError(
-            f"{task.name} cannot be recorded; that needs a single env with the render mode rgb_array"
-        )
+        raise UsageError(f"{task.name} cannot be recorded; that needs a single env with the render mode rgb_array")
     try:
         env = task.live or replace(task.make, kwargs={**task.make.kwargs, "render_mode": "rgb_array"})()
     except TypeError:  # A factory that takes no arguments may have set the mode itself.
         env = task.make()
     with closing(env):
         if env.render_mode != "rgb_array":
-            raise UsageError(
-                f"the env has render_mode={env.render_mode!r}; build it with render_mode='rgb_array'"
-            )
+            raise UsageError(f"the env has render_mode={env.render_mode!r}; build it with render_mode='rgb_array'")
         with imageio.get_writer(path, fps=env.metadata.get("render_fps") or 30, macro_block_size=2) as writer:
             start = env.reset(seed=seed)
             writer.append_data(env.render())

@@ -65,9 +65,7 @@ def train(
         out: The run folder. The default is a new one under runs/.
         callbacks: Called after each generation. One that returns False ends the run.
     """
-    arguments = {
-        name: value for name, value in locals().items() if name in Request.model_fields and value is not None
-    }
+    arguments = {name: value for name, value in locals().items() if name in Request.model_fields and value is not None}
     return start(validate(Request, arguments), out, callbacks)
 
 
@@ -111,14 +109,10 @@ def resume(
         else:
             stored |= {"steps": None, "seconds": None}
         if algo is not None and ":" not in stored["algo"] and algo != stored["algo"]:
-            raise UsageError(
-                f"this run uses {stored['algo']}, not {label(algo)}; to switch, start another with --init"
-            )
+            raise UsageError(f"this run uses {stored['algo']}, not {label(algo)}; to switch, start another with --init")
         request = revive(stored, given, to_train=True)
         if done and request.steps is not None and request.steps < done.steps:
-            raise UsageError(
-                f"steps={request.steps}, but the run has already taken {done.steps}; give the new total"
-            )
+            raise UsageError(f"steps={request.steps}, but the run has already taken {done.steps}; give the new total")
         if done and done.stopped_by == "target":
             request = request.model_copy(update={"target": None})
         return carry_on(request, folder, callbacks, began)

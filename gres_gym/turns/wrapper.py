@@ -37,9 +37,7 @@ class GroupTurnEnv(gym.Wrapper[ObsType, ActType, ObsType, ActType], gym.utils.Re
         credit: str | CreditRule = "paper",
     ) -> None:
         """`credit` is "paper", "own", "team", or a function from the members' scores to their fitness."""
-        gym.utils.RecordConstructorArgs.__init__(
-            self, group_size=group_size, turn_length=turn_length, credit=credit
-        )
+        gym.utils.RecordConstructorArgs.__init__(self, group_size=group_size, turn_length=turn_length, credit=credit)
         gym.Wrapper.__init__(self, env)
         for name, value in (("group_size", group_size), ("turn_length", turn_length)):
             if not isinstance(value, int | np.integer) or value < 1:
@@ -84,9 +82,7 @@ class GroupTurnEnv(gym.Wrapper[ObsType, ActType, ObsType, ActType], gym.utils.Re
 
     def _pass_turn(self) -> None:
         if not self._waiting:
-            table = turn_table(
-                np.array([self._order_seed]), self.group_size, _ROUNDS_AHEAD, self._rounds_drawn
-            )
+            table = turn_table(np.array([self._order_seed]), self.group_size, _ROUNDS_AHEAD, self._rounds_drawn)
             self._waiting, self._scripted = table[0, ::-1].tolist(), False
             self._rounds_drawn += _ROUNDS_AHEAD
         self.member = self._waiting.pop()

@@ -1,0 +1,92 @@
+"""What the benchmarks share: throw-away runs, peers in their own environments, and tables."""
+
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import venv
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from gres_gym import Run, train
+
+PEERS = Path(__file__).parent / "peers"
+_PEER_PACKAGES = {
+    "jax": ["evosax==0.3.2", "gymnax==1.1.0"],
+    "jax-cuda": ["evosax==0.3.2", "gymnax==1.1.0", "jax[cuda12]"],
+    "torch": ["torch==2.13.0", "evotorch==0.6.1", "sb3-contrib==2.9.2", "box2d", "pygame-ce", "gymnasium[mujoco]"],
+}
+# One short evaluation at the end, and none before: benchmarks of speed time training alone.
+UNSCORED = {"eval_episodes": 1, "validation_episodes": 1, "checkpoint_seconds": 1e6}
+
+
+def run(algo: str, env: Any, **options: Any) -> Run:
+    with tempfile.TemporaryDirectory() as folder:
+        return train(algo, env, out=folder, **options)
+
+
+def rate(algo: str, env: Any, settings: dict[str, Any] | None = None, **options: Any) -> float:
+    """Training steps a second, for whole generations."""
+    done = run(algo, env, settings=UNSCORED | (settings or {}), **options)
+    return done.steps / done.train_seconds
+
+
+def peer(environment: str, script: str, *arguments: Any) -> float:
+    """The number that a peer's script prints last. Its environment is made on first use."""
+    folder = PEERS / f".{environment}-env"
+    python = folder / "bin" / "python"
+    if not folder.exists():
+        venv.create(folder, with_pip=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", *_PEER_PACKAGES[environment]], check=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [python.absolute(), (PEERS / script).absolute(), *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=scratch, check=False)
+    if done.returncode:
+        sys.exit(f"{script} failed:\n{done.stderr}")
+    return float(done.stdout.split()[-1])
+
+
+def all_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+@contextmanager
+def on_cores(count: int) -> Iterator[None]:
+    """Hold this process, and the peers and workers that it starts, to the same few cores."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(allowed)[:count])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+def hardware() -> str:
+    names = [
+        line.partition(":")[2].strip()
+        for line in Path("/proc/cpuinfo").read_text().splitlines()
+        if "model name" in line
+    ]
+    return f"{names[0] if names else platform.machine()}, {all_cores()} cores, Python {platform.python_version()}"
+
+
+def geometric_mean(values: Iterable[float]) -> float:
+    return statistics.geometric_mean(list(values))
+
+
+def markdown(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def replace_section(page: Path, name: str, text: str) -> None:
+    """Rewrite what stands between `<!-- name -->` and `<!-- /name -->` in a docs page."""
+    before, opening, rest = page.read_text(encoding="utf-8").partition(f"<!-- {name} -->\n")
+    _, closing, after = rest.partition(f"<!-- /{name} -->")
+    if not closing:
+        sys.exit(f"{page} has no section marked {name}")
+    page.write_text(f"{before}{opening}{text}\n{closing}{after}", encoding="utf-8")
