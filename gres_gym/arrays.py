@@ -9,7 +9,7 @@ Array: TypeAlias = Any
 
 
 def namespace(array: Array) -> Any:
-    if isinstance(array, np.ndarray | np.generic):
+    if isinstance(array, (np.ndarray, np.generic)):
         return np
     import array_api_compat.torch
 

@@ -2,12 +2,14 @@
 
 from gres_gym.arrays import Array
 from gres_gym.methods.base import Method
-from gres_gym.methods.settings import AscentSettings, Momentum
+from gres_gym.methods.settings import AscentSettings, Momentum, Positive
 from gres_gym.methods.steps import Adam, centred_ranks
 from gres_gym.policy.population import Population
 
 
 class ESSettings(AscentSettings):
+    sigma: Positive = 0.75
+    """The size of the noise, in unit-scale weights."""
     momentum: Momentum = 0.5
     """Adam's first-moment decay."""
 

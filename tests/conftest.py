@@ -1,0 +1,56 @@
+import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import gres_gym
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def train(tmp_path):
+    """`gres_gym.train` with few evaluation episodes, and settings as keyword arguments."""
+    numbers = itertools.count()
+    options = gres_gym.train.__kwdefaults__
+
+    def run(algo, env, **given):
+        chosen = {"out": tmp_path / f"run{next(numbers)}", "preset": False} | {
+            k: v for k, v in given.items() if k in options
+        }
+        own = {"eval_episodes": 5, "validation_episodes": 3} | {k: v for k, v in given.items() if k not in options}
+        return gres_gym.train(algo, env, settings=own, **chosen)
+
+    return run
+
+
+@pytest.fixture
+def cli():
+    def run(line, *words, code=0):
+        done = subprocess.run(
+            [sys.executable, "-m", "gres_gym_cli", *line.split(), *map(str, words)],
+            capture_output=True,
+            text=True,
+            timeout=300,
+            check=False,
+        )
+        assert done.returncode == code, done.stdout + done.stderr
+        return done
+
+    return run

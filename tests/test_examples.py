@@ -1,0 +1,64 @@
+import json
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+LEAST_RETURN = {"custom_env": 85, "tensor_vector_env": 26}
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_each_example_learns(path):
+    printed = subprocess.check_output([sys.executable, path], text=True)
+    assert float(printed.rpartition("return:")[2]) >= LEAST_RETURN.get(path.stem, 475)
+
+
+def test_a_users_method_works_from_the_shell_and_resumes(cli):
+    shutil.copy(ROOT / "examples/new_method.py", ".")
+    cli("train --algo new_method:SignES --env CartPole-v1 --steps 5k --set group_size=2 --out run")
+    assert "--algo new_method:SignES" in cli("resume run --steps 300k", code=2).stderr
+    assert json.loads(cli("resume run --steps 300k --algo new_method:SignES --json").stdout)["mean_return"] >= 475
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_the_python_in_the_docs_runs(page):
+    Path("page.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
+    assert runpy.run_path("page.py").keys() - vars(runpy).keys()
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)
+def test_the_console_sessions_in_the_docs_run(cli, page):
+    """Blocks marked `console` are quick and are run. Those marked `sh` install things or take long."""
+    shutil.copy(ROOT / "examples/custom_env.py", ".")
+    for text in blocks(page, "toml"):
+        Path("settings.toml").write_text(text, encoding="utf-8")
+    for line in re.findall(r"^\$ gres-gym (.*)", "".join(blocks(page, "console")), re.MULTILINE):
+        assert cli("", *shlex.split(line, comments=True)).stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_in_the_docs_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_study_runs_in_its_quick_mode():
+    printed = subprocess.check_output(
+        [sys.executable, ROOT / "benchmarks/study.py", "study", "--quick", "--cores", "1"], text=True
+    )
+    assert all(
+        f"## {name}" in printed for name in ("groups", "seconds", "layering", "turns", "additions", "size", "adam")
+    )
+    assert "`gres recombination=elite group_size=8`" in printed
+    assert Path("study/study-groups.png").exists()
