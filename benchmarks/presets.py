@@ -18,12 +18,13 @@ TASKS = {
     "LunarLanderContinuous-v3": (500_000, 200, 10),
     "LunarLander-v3": (500_000, 200, 10),
 }
+SEARCH = {"population": [8, 16, 32, 64], "sigma": "0.25:2.0", "learning_rate": "0.05:0.8"}
 
 for env, (steps, threshold, trials) in TASKS.items():
     for algo in ("es", "gres"):
         tuned = tune(
             algo, env, steps=steps, threshold=threshold, objective="steps", trials=trials, seeds=2, confirm_seeds=3,
-            preset=False, settings={"eval_episodes": 10}, search={"population": [8, 16, 32, 64], "sigma": "0.25:2.0", "learning_rate": "0.05:0.8"},
+            preset=False, settings={"eval_episodes": 10}, search=SEARCH,
             out=Path(sys.argv[1], f"{algo}-{env}"), cores=int(sys.argv[2]) if sys.argv[2:] else None,
         )  # fmt: skip
         print(

@@ -45,17 +45,25 @@ class Experiment(NamedTuple):
 EXPERIMENTS = {
     "groups": Experiment("groups", ["gres"], list(TASKS), {"recombination": RECOMBINATIONS, "group_size": GROUP_SIZES}),
     "small-es": Experiment("groups", ["es"], list(TASKS), {"population": [16, 8, 4]}),
-    "layering": Experiment("layering", ["gres"], list(TASKS), {"recombination": RECOMBINATIONS, "layering": [True]}, {"group_size": 4}),
+    "layering": Experiment(
+        "layering", ["gres"], list(TASKS), {"recombination": RECOMBINATIONS, "layering": [True]}, {"group_size": 4}
+    ),
     "credit": Experiment("turns", ["gres"], WITH_A_LANDER, {"credit": ["own", "team"]}),
     "turn-length": Experiment("turns", ["gres"], WITH_A_LANDER, {"turn_length": [1, 5, 50]}),
     "no-advantage": Experiment("additions", ["gres-plus"], WITH_A_LANDER, {"credit": ["advantage", "paper"]}),
     "no-projection": Experiment("additions", ["gres-plus"], WITH_A_LANDER, {"projection": [False]}),
     "no-whitening": Experiment("additions", ["gres-plus"], WITH_A_LANDER, {"whitening": [False]}),
     "size": Experiment("size", ["fd", "cem", "cma-es"], COMPILED, {"hidden": ["4", "16x16", "64x64"]}),
-    "ascent": Experiment("adam", ["fd"], COMPILED, {"optimiser": ["sgd"], "learning_rate": [0.001, 0.01, 0.1]}, {"hidden": "8"}),
-    "adam": Experiment("adam", ["fd"], COMPILED, {"optimiser": ["adam"], "learning_rate": [0.1, 0.3, 1.0]}, {"hidden": "8"}),
-    "covariance": Experiment("adam", ["cma-es"], COMPILED, {"covariance": ["full", "diagonal"], "sigma": [0.25, 0.75, 2.0]}, {"hidden": "8"}),
-}  # fmt: skip
+    "ascent": Experiment(
+        "adam", ["fd"], COMPILED, {"optimiser": ["sgd"], "learning_rate": [0.001, 0.01, 0.1]}, {"hidden": "8"}
+    ),
+    "adam": Experiment(
+        "adam", ["fd"], COMPILED, {"optimiser": ["adam"], "learning_rate": [0.1, 0.3, 1.0]}, {"hidden": "8"}
+    ),
+    "covariance": Experiment(
+        "adam", ["cma-es"], COMPILED, {"covariance": ["full", "diagonal"], "sigma": [0.25, 0.75, 2.0]}, {"hidden": "8"}
+    ),
+}
 Results = dict[str, dict[str, Row]]
 """Rows by name, then by task."""
 

@@ -79,7 +79,7 @@ def compare(
     env: o.Envs = None,
     seeds: Annotated[int, typer.Option(help="Runs for each row.", metavar="N")] = 5,
     seed: o.Seed = 0,
-    vary: Annotated[list[str] | None, typer.Option(help="A row for each value. Repeatable.", metavar="KEY=A,B,C")] = None,
+    vary: o.Vary = None,
     steps: o.Steps = None, seconds: o.Seconds = None, target: o.Target = None, threshold: o.Threshold = None,
     set_: o.Set = None, configs: o.Configs = None, no_preset: o.NoPreset = False, init: o.Init = None,
     env_kwarg: o.EnvKwarg = None, eval_env_kwarg: o.EvalEnvKwarg = None, wrapper: o.Wrapper = None,
@@ -111,8 +111,8 @@ def resume(
     if (folder / "compare.json").is_file():
         if steps or seconds:
             raise UsageError("a comparison keeps its budget; leave out --steps and --seconds, or start a new one")
-        algos = o.listed(algo or "")
-        output.comparison(gres_gym.resume_comparison(folder, algos=algos, envs=env or [], on_run=output.finished_run, **options))
+        options |= {"algos": o.listed(algo or ""), "envs": env or [], "on_run": output.finished_run}
+        output.comparison(gres_gym.resume_comparison(folder, **options))
         return
     with output.training() as show_progress:
         run = gres_gym.resume(folder, algo=algo, env=env[-1] if env else None, callbacks=[show_progress], **options)
@@ -165,8 +165,8 @@ def tune(
     trials: Annotated[int, typer.Option(help="Choices of settings to try.", metavar="N")] = 30,
     seeds: Annotated[int, typer.Option(help="Runs for each trial.", metavar="N")] = 3,
     confirm_seeds: Annotated[int, typer.Option(help="New seeds for the finalists.", metavar="N")] = 5,
-    objective: Annotated[str, typer.Option(help="The final return, or steps to the threshold.", metavar="return|steps")] = "return",
-    search: Annotated[list[str] | None, typer.Option(help="A range or values to search. Repeatable.", metavar="KEY=LOW:HIGH|A,B")] = None,
+    objective: o.Objective = "return",
+    search: o.Search = None,
     steps: o.Steps = None, seconds: o.Seconds = None, threshold: o.Threshold = None,
     set_: o.Set = None, config: o.Config = None, no_preset: o.NoPreset = False,
     env_kwarg: o.EnvKwarg = None, eval_env_kwarg: o.EvalEnvKwarg = None, wrapper: o.Wrapper = None,

@@ -132,6 +132,11 @@ Out = Annotated[
 Tensorboard = Annotated[
     bool, _option("--tensorboard", help="Also log to TensorBoard, in the run folder.", panel=_OUTPUT)
 ]
+Vary = Annotated[list[str] | None, Option(help="A row for each value. Repeatable.", metavar="KEY=A,B,C")]
+Objective = Annotated[str, Option(help="The final return, or steps to the threshold.", metavar="return|steps")]
+Search = Annotated[
+    list[str] | None, Option(help="A range or values to search. Repeatable.", metavar="KEY=LOW:HIGH|A,B")
+]
 Json = Annotated[bool, _option("--json", help="Print one JSON value on stdout, and nothing else there.", panel=_OUTPUT)]
 
 

@@ -119,7 +119,8 @@ class Output:
         self._say(f"{run.algo} on {run.env}: {_score(run)}", "bold")
         where = f"{run.backend} back end, {run.device}" + (f" ×{run.workers}" if run.workers > 1 else "")
         self._say(
-            f"{run.steps:,} training steps in {number(run.train_seconds)} s ({where}); {number(run.total_seconds)} s in all"
+            f"{run.steps:,} training steps in {number(run.train_seconds)} s ({where}); "
+            f"{number(run.total_seconds)} s in all"
         )
         self._say(
             f"{run.eval_steps:,} more steps for evaluation, {run.validation_steps:,} of them to choose the policy"
@@ -142,7 +143,8 @@ class Output:
             self._say(f"wrote {path}; onnxruntime gives the same actions as predict")
 
     def finished_run(self, done: int, total: int, name: str, run: Any) -> None:
-        line = f"[{done}/{total}] {name} on {run.env}, seed {run.seed}: {number(run.mean_return)} in {number(run.train_seconds)} s"
+        result = f"{number(run.mean_return)} in {number(run.train_seconds)} s"
+        line = f"[{done}/{total}] {name} on {run.env}, seed {run.seed}: {result}"
         self._status.print(line, style="dim", soft_wrap=True)
 
     def comparison(self, comparison: Any) -> None:
@@ -206,7 +208,8 @@ def _score(score: Any) -> str:
         if score.capped_episodes
         else ""
     )
-    return f"mean return {number(score.mean_return)} (deviation {number(score.std_return)}) over {score.episodes} fresh episodes{capped}"
+    returns = f"mean return {number(score.mean_return)} (deviation {number(score.std_return)})"
+    return f"{returns} over {score.episodes} fresh episodes{capped}"
 
 
 def _pairs(settings: dict[str, Any]) -> str:

@@ -34,7 +34,9 @@ class Stateful:
                 holder[key] = state[name].item() if not state[name].ndim else state[name]
 
     def _slots(self) -> Iterator[tuple[str, Any, Any]]:
-        public = [(name, vars(self), name) for name in vars(self) if not name.startswith("_")]
+        public: list[tuple[str, Any, Any]] = [
+            (name, vars(self), name) for name in vars(self) if not name.startswith("_")
+        ]
         for name, holder, key in public:
             value = holder[key]
             if isinstance(value, list):

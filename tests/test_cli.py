@@ -13,9 +13,11 @@ from gres_gym import GresError, export
 
 def test_json_is_alone_on_stdout_and_an_env_comes_from_the_working_folder(cli):
     Path("chatty.py").write_text(
-        "import os, gymnasium, toys\nprint('hello'); os.write(1, b'hello from C')\ngymnasium.register('Chatty-v0', toys.Echo)"
+        "import os, gymnasium, toys\nprint('hello'); os.write(1, b'hello from C')\n"
+        "gymnasium.register('Chatty-v0', toys.Echo)"
     )
-    line = "train --algo gres --env chatty:Chatty-v0 --env-kwarg length=5 --steps 4k --seed 3 --set turn_length=1 --out run --json"
+    line = "train --algo gres --env chatty:Chatty-v0 --env-kwarg length=5 --steps 4k --seed 3"
+    line += " --set turn_length=1 --out run --json"
     run = json.loads(cli(line, "--wrapper", "ClipReward(0, max_reward=0.5)").stdout)
     expected = {
         "algo": "gres",

@@ -1,4 +1,5 @@
 import copy
+import shutil
 import threading
 
 import gymnasium as gym
@@ -13,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from toys import AnySpaces, Counting, Echo, Masked, Recall, Reusing, Spot, Uneven, weights
 
-from gres_gym import GresError, evaluate, export, load
+from gres_gym import GresError, evaluate, export, load, resume
 from gres_gym.policy.actions import ActionCodec
 from gres_gym.policy.observations import ObservationCodec
 
@@ -298,6 +299,13 @@ def test_init_starts_from_a_saved_policy(train, algo):
     )
     with pytest.raises(GresError, match="observation space"):
         train(algo, "Acrobot-v1", init=first.dir)
+
+
+def test_a_run_resumes_after_the_one_it_started_from_is_gone(train):
+    first = train("es", "Echo-v0", steps=3000)
+    second = train("gres", "Echo-v0", steps=64, init=first.dir)
+    shutil.rmtree(first.dir)
+    assert resume(second.dir, steps=128).mean_return == 8
 
 
 MIXED = spaces.Dict(

@@ -115,7 +115,8 @@ def interrupt(process, number):
 
 def test_no_run_is_lost_to_a_signal_at_a_random_moment(train):
     rng, checkpoint = np.random.default_rng(0), Path("run/checkpoint.safetensors")
-    line = "train --env Pendulum-v1 --backend gymnasium --no-preset --steps 250k --workers 2 --out run --set checkpoint_seconds=0 --set eval_episodes=5 --set validation_episodes=3"
+    line = "train --env Pendulum-v1 --backend gymnasium --no-preset --steps 250k --workers 2 --out run"
+    line += " --set checkpoint_seconds=0 --set eval_episodes=5 --set validation_episodes=3"
     for number in (signal.SIGKILL, signal.SIGINT, signal.SIGKILL, signal.SIGTERM):
         before = checkpoint.exists() and checkpoint.stat().st_mtime_ns
         process, line = launch(line), "resume run"
@@ -279,7 +280,7 @@ def test_nothing_named_in_a_run_folder_is_imported(train, change):
     manifest["request"] = request | change | {"settings": request["settings"] | change.get("settings", {})}
     write_json(folder / "run.json", manifest)
     load(folder)
-    with pytest.raises(GresError, match="name it again with --.*trap:"):
+    with pytest.raises(GresError, match=r"name it again with --.*trap:"):
         resume(folder, steps=5000)
     if change.keys() & {"env", "wrappers"}:
         with pytest.raises(GresError, match="name it again"):

@@ -84,7 +84,7 @@ def test_its_defaults_solve_cart_pole(train, algo):
     + [("orthogonal-es", {})],
 )
 def test_estimators_match_the_analytic_gradient(algo, options):
-    search = optimiser(algo, PEAK + [0.3, -0.2, 0, 0.1, 0.4], population=40_000, sigma=0.2, **options)
+    search = optimiser(algo, np.add(PEAK, [0.3, -0.2, 0, 0.1, 0.4]), population=40_000, sigma=0.2, **options)
     members = search.ask()
     np.testing.assert_allclose(search.estimate(members, bowl(members)), [-0.6, 0.4, 0, -0.2, -0.8], atol=0.06)
 

@@ -90,7 +90,7 @@ def test_an_earlier_policy_is_handed_back_if_it_validates_clearly_better(train):
 
 
 def test_what_stable_baselines3_cannot_do_is_said_before_anything_runs():
-    with pytest.raises(GresError, match="ppo .*action masks"):
+    with pytest.raises(GresError, match=r"ppo .*action masks"):
         compare(["es", "ppo"], Masked, out="study")
     assert not Path("study").exists()
 

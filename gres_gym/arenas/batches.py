@@ -103,7 +103,8 @@ class UserBatch:
 class TensorBatch:
     """Compiled classic control on a torch device."""
 
-    lanes, bias = None, None
+    lanes: int | None = None
+    bias: Array | None = None
 
     def __init__(self, dynamics: Dynamics, horizon: int, device: str) -> None:
         from gres_gym.policy.torch_bank import fuse

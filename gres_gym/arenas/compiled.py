@@ -60,7 +60,7 @@ class CompiledArena:
             "memories": np.zeros((jobs, memory), np.float32),
         }
         bias = restarts = self._nothing
-        record = (self._nothing,) * 4
+        record: tuple[np.ndarray, ...] = (self._nothing,) * 4
         if plan.schedule is not None:
             if self._open:
                 running = self._open["running"]

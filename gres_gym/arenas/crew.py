@@ -166,7 +166,7 @@ class Processes:
                 self._heard_from.add(number)
                 return reply[0]
         raise EnvError(
-            f"worker {number} hangs: its envs took no step in {patience:g} s; if they are that slow, raise stall_seconds"
+            f"worker {number} hangs: it took no step in {patience:g} s; if the env is that slow, raise stall_seconds"
         )
 
     def close(self) -> None:

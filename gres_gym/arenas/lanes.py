@@ -199,7 +199,7 @@ class _Play:
         # The loop over lanes is all that stands between us and the bare env, so it reads only locals.
         live = [(index, env.step, index * env.group_size) for index, env in enumerate(self.envs)]
         seat_of, each, streaming, noise = (
-            memoryview(seats),
+            seats.data,
             self.codec.each,
             self.streaming,
             self.plan.action_noise,

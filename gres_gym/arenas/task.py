@@ -40,15 +40,16 @@ def find_spec(env_id: str) -> EnvSpec:
         import_extra("ale_py", "atari", name)
     try:
         namespace, bare, version = parse_env_id(name)
-        spec = gym.registry[
-            get_env_id(namespace, bare, find_highest_version(namespace, bare) if version is None else version)
-        ]
+        version = find_highest_version(namespace, bare) if version is None else version
+        spec = gym.registry[get_env_id(namespace, bare, version)]
     except (KeyError, gym.error.Error):
         raise unknown("env", name, gym.registry) from None
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-        spec = replace(spec, entry_point=load_env_creator(spec.entry_point))  # Workers have another __main__.
-    # The arenas always reset first, so Gymnasium's two checking wrappers would only cost time.
-    return replace(spec, order_enforce=False, disable_env_checker=True)
+        creator: Any = load_env_creator(spec.entry_point)  # Workers have another __main__.
+        spec = replace(spec, entry_point=creator)
+    # These wrappers cost time on every step. The arenas always reset first, and Gymnasium's envs need no checking.
+    is_checked = not (spec.disable_env_checker or str(spec.entry_point).startswith("gymnasium.envs."))
+    return replace(spec, order_enforce=False, disable_env_checker=not is_checked)
 
 
 def find_wrapper(source: WrapperSource) -> Callable[[Any], Any]:
@@ -114,7 +115,7 @@ class EnvMaker:
         if isinstance(self.source, EnvSpec) and str(self.source.entry_point).startswith(_MUJOCO):
             _route_mujoco_warnings()
         if isinstance(self.source, gym.Env | VectorEnv):
-            env = self.source
+            env: Any = self.source
         else:
             env = (partial(gym.make, self.source) if isinstance(self.source, EnvSpec) else self.source)(**self.kwargs)
         for wrapper in self.wrappers:

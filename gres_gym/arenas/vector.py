@@ -47,6 +47,9 @@ class VectorArena:
         return on_device(np.zeros(shape, dtype), self._device)
 
     def play(self, plan: Plan, scaling: Scaling, limit: int) -> Trace:
+        if not limit and self._batch.lanes is None:  # Our own equations: a step of them has torch compile.
+            self.play(plan, scaling, 1)
+            self._running = np.zeros(0, bool)
         groups = plan.population.groups
         lanes = self._batch.lanes or groups
         waves = [np.arange(first, min(first + lanes, groups)) for first in range(0, groups, lanes)]
@@ -68,7 +71,7 @@ class VectorArena:
         batch, architecture, streaming = self._batch, self._architecture, plan.schedule is not None
         seeds, (lanes, size) = plan.seeds[:, episode], plan.population.offsets.shape
         scores, steps = self._zeros(lanes, size), self._zeros(lanes, size, dtype=np.int64)
-        totals = scores, steps, self._zeros(lanes, 2, architecture.observations.size), steps[:, 0]
+        totals = scores, steps, self._zeros(lanes, 2, architecture.observations.size), steps[:, 0] * 0
         playing, xp = like(scores, np.arange(lanes) < scored), namespace(scores)
         if not limit:
             return Trace(*totals[:3], ~playing)

@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from gres_gym.errors import UsageError
 from gres_gym.policy.actions import CENTRE, HIGH, LOW, OPTIONS, REACH, WHOLE, ActionCodec
 from gres_gym.policy.architecture import Architecture
 
@@ -89,7 +90,9 @@ class BaselineEnv(gym.Wrapper):
                 else codec.decide((action - self._centre) / self._reach, codec.slots)
             )
             action = codec.each(values)[0]
-        observation, raw_reward, terminated, truncated, _ = self.env.step(action)
+        observation, raw_reward, terminated, truncated, info = self.env.step(action)
+        if "action_mask" in info:
+            raise UsageError("the env gave an action mask, which Stable-Baselines3 cannot obey; use evolution")
         flat, reward = self._flat(observation), float(raw_reward)
         if self._spoiled or not math.isfinite(reward + float(flat @ flat)):
             self._tally.dropped += 1

@@ -157,9 +157,9 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 def validate(model: type[_Model], values: Mapping[str, Any], **context: Any) -> _Model:
     """Build settings, turning pydantic's report into one line about the first fault."""
-    for name in values:
-        if name not in model.model_fields:
-            raise unknown("setting", name, model.model_fields)
+    for key in values:
+        if key not in model.model_fields:
+            raise unknown("setting", key, model.model_fields)
     try:
         return model.model_validate(values, context=context)
     except ValidationError as report:

@@ -62,9 +62,8 @@ def _sample_inputs(policy: Policy) -> dict[str, np.ndarray]:
     if memory := policy.architecture.network.memory:
         inputs["state"] = rng.uniform(-1, 1, (count, memory)).astype(np.float32)
     if policy.masked:
-        inputs["action_mask"] = (
-            rng.random((count, policy.architecture.actions.outputs)) < 0.8
-        ) | ~policy.architecture.actions.is_choice
+        is_choice = policy.architecture.actions.is_choice
+        inputs["action_mask"] = (rng.random((count, len(is_choice))) < 0.8) | ~is_choice
     return inputs
 
 
@@ -73,8 +72,8 @@ def _check(policy: Policy, model: bytes, inputs: dict[str, np.ndarray]) -> None:
     outputs = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"]).run(None, inputs)
     observations = nest(architecture.observations.space, iter(inputs.values()))
     state = (inputs["state"],) if "state" in inputs else None
-    actions, state = policy.predict(observations, state, action_mask=inputs.get("action_mask"))
-    expected = [pick(actions, path) for path, _ in architecture.actions.leaves] + list(state or ())
+    actions, next_state = policy.predict(observations, state, action_mask=inputs.get("action_mask"))
+    expected = [pick(actions, path) for path, _ in architecture.actions.leaves] + list(next_state or ())
     for theirs, ours in zip(outputs, expected, strict=True):
         tolerance = 1e-3 * max(1.0, float(np.abs(ours).max())) if ours.dtype.kind == "f" else 0
         # Rounding may tip a near tie between two options, so a rare difference is no fault.

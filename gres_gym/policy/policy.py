@@ -63,7 +63,8 @@ class Policy:
         if action_mask is not None:
             bias += mask_bias(actions.allowed(action_mask) if is_single else actions.allowed_batch(action_mask, count))
         values = self._bank.act(np.ascontiguousarray(flat), np.zeros(count, np.int64), memory, bias)
-        return actions.each(values)[0] if is_single else actions.batch(values), (memory,) if remembered else None
+        action = actions.each(values)[0] if is_single else actions.batch(values)
+        return np.int64(action) if isinstance(action, int) else action, (memory,) if remembered else None
 
     def _as_batch(self, observation: Any) -> tuple[Any, bool]:
         codec = self.architecture.observations

@@ -12,10 +12,16 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+import numba
 from llvmlite import ir
-from numba import njit, types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, overload_method, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+# Numba's own annotations omit some options, and count an intrinsic's typing context as an argument.
+njit: Any = numba.njit
+intrinsic: Callable[[Any], Any] = extending.intrinsic
+overload_method: Any = extending.overload_method
 
 WIDTH = 16
 _VECTOR = ir.VectorType(ir.FloatType(), WIDTH)

@@ -48,7 +48,8 @@ def cells(row: Row) -> dict[str, str]:
 def table(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
     """Headings and lines for one task."""
     lines = [cells(row) for row in rows]
-    headings = list(max(lines, key=len))
+    fullest = max(lines, key=len)
+    headings = list(fullest)
     return headings, [[line.get(heading, "–") for heading in headings] for line in lines]
 
 

@@ -1,8 +1,11 @@
 """The shell command that repeats a piece of work."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
+
+from gres_gym.imports import name_of
 
 _PAIRS = {"settings": "--set", "env_kwargs": "--env-kwarg", "eval_env_kwargs": "--eval-env-kwarg"}
 _PLAIN = ("steps", "seconds", "target", "threshold", "workers", "init")
@@ -10,12 +13,14 @@ _PLAIN = ("steps", "seconds", "target", "threshold", "workers", "init")
 
 def spelled(value: Any) -> str:
     """A setting's value as `--set` takes it."""
+    if callable(value):
+        return name_of(value)
     if isinstance(value, list | tuple):
         return "x".join(map(str, value)) or "none"
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def options(request: Mapping[str, Any]) -> list[str]:
+def _options(request: Mapping[str, Any]) -> list[str]:
     """The options that train and compare share, from a stored request."""
     words = [word for name in _PLAIN if request[name] is not None for word in (f"--{name}", str(request[name]))]
     words += [
@@ -46,4 +51,19 @@ def train_command(request: Mapping[str, Any]) -> str:
         "--seed",
         str(request["seed"]),
     ]
-    return shlex.join(words + options({**request, "preset": False}))
+    return shlex.join(words + _options({**request, "preset": False}))
+
+
+def compare_command(
+    shared: Mapping[str, Any],
+    algos: list[str],
+    envs: list[str],
+    seeds: int,
+    vary: Mapping[str, Sequence[Any]],
+    configs: list[Path],
+) -> str:
+    words = ["gres-gym", "compare", "--algos", ",".join(algos), "--seeds", str(seeds), "--seed", str(shared["seed"])]
+    varied = [f"{key}={','.join(map(spelled, values))}" for key, values in vary.items()]
+    for flag, texts in (("--env", envs), ("--vary", varied), ("--config", configs)):
+        words += [word for text in texts for word in (flag, str(text))]
+    return shlex.join(words + _options(shared))

@@ -1,18 +1,16 @@
 """`compare`: several algorithms, settings, tasks and seeds, on equal terms."""
 
-import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gres_gym.arenas.task import EnvSource
 from gres_gym.errors import UsageError, unknown
 from gres_gym.methods import registry
 from gres_gym.methods.settings import CODE_SETTINGS, validate
 from gres_gym.storage import write_json
-from gres_gym.study.commands import options as option_words
-from gres_gym.study.commands import spelled
+from gres_gym.study.commands import compare_command, spelled
 from gres_gym.study.pool import Work, runner, runs_at_once
 from gres_gym.study.report import INDEX, gather, read_index, task_name, write_report
 from gres_gym.study.results import Comparison
@@ -26,6 +24,15 @@ DEFAULT_ALGOS = ("gres", "gres-plus", "es", "ppo")
 MOST_RUNS = 10_000
 OnRun = Callable[[int, int, str, Run], None]
 """Told of each finished run: how many are done, out of how many, its row's name, and the run."""
+
+
+class _Cell(NamedTuple):
+    """One run of a comparison."""
+
+    name: str
+    env: str
+    folder: str
+    request: Request
 
 
 def _as_list(values: Any) -> list[Any]:
@@ -53,7 +60,7 @@ def _config_for(algo: Any, env: Any, envs: list[Any], configs: Sequence[Path]) -
     named = {path: read_config(path) for path in configs}
     fitting = [
         path for path, config in named.items()
-        if config.algo in (None, label(algo)) and (config.env == label(env) or config.env not in map(label, envs))
+        if config.algo in (None, label(algo)) and (config.env == label(env) or config.env not in [*map(label, envs)])
     ]  # fmt: skip
     fitting = [path for path in fitting if named[path].env == label(env)] or fitting
     if len(fitting) > 1:
@@ -87,10 +94,10 @@ def _rows(
                         "device": "cuda" if job.placement.device == "cuda" else "cpu",
                         "backend": request.backend,
                     }
-                    resolved = job.request.model_copy(update=where | {"config": None})
+                    resolved = job.request.model_copy(update=where)
                     task = task or task_name(job.task.name, resolved.stored())
                 task += f" #{len(tasks) + 1}" if task in tasks else ""
-                words = [f"{key}={label(x) if callable(x) else spelled(x)}" for key, x in chosen.items()]
+                words = [f"{key}={spelled(x)}" for key, x in chosen.items()]
                 yield " ".join([label(algo), *words]), task, resolved
         tasks.append(str(task))
 
@@ -129,38 +136,17 @@ def compare(
     rows = list(_rows(base, algos, envs, vary, paths))
     if len(rows) * seeds > MOST_RUNS:
         raise UsageError(f"that is {len(rows) * seeds:,} runs, and the limit is {MOST_RUNS:,}; use fewer seeds or rows")
-    words = [
-        "gres-gym",
-        "compare",
-        "--algos",
-        ",".join(map(label, algos)),
-        "--seeds",
-        str(seeds),
-        "--seed",
-        str(base.seed),
-    ]
-    words += [word for env in envs for word in ("--env", label(env))] + [
-        w for path in paths for w in ("--config", str(path))
-    ]
-    for key, values in vary.items():
-        words += ["--vary", f"{key}={','.join(label(x) if callable(x) else spelled(x) for x in values)}"]
     # Seed by seed, so that every algorithm shares the machine with the same neighbours.
     cells = [
-        {
-            "name": name,
-            "env": task,
-            "folder": f"{file_name(number, name, task)}-seed{seed}",
-            "request": request.model_copy(update={"seed": seed}),
-        }
+        _Cell(name, task, f"{file_name(number, name, task)}-seed{seed}", request.model_copy(update={"seed": seed}))
         for seed in range(base.seed, base.seed + seeds)
         for number, (name, task, request) in enumerate(rows, start=1)
     ]
-    folder, command = Path(out or fresh_folder("compare")), shlex.join(words + option_words(base.stored()))
+    command = compare_command(base.stored(), [*map(label, algos)], [*map(label, envs)], seeds, vary, paths)
+    folder = Path(out or fresh_folder("compare"))
     with claim(folder, must_be_empty=True):
-        write_json(
-            folder / INDEX,
-            {"command": command, "cells": [cell | {"request": cell["request"].stored()} for cell in cells]},
-        )
+        stored = [cell._asdict() | {"request": cell.request.stored()} for cell in cells]
+        write_json(folder / INDEX, {"command": command, "cells": stored})
         return _finish(folder, cells, command, cores, base.address, on_run)
 
 
@@ -175,37 +161,29 @@ def resume_comparison(
     **given: Any,
 ) -> Comparison:
     """Finish an interrupted comparison. Pass again whatever of your own code it used, as for `resume`."""
-    folder = Path(folder)
+    folder, labels = Path(folder), [label(env) for env in _as_list(envs)]
     index, settings = read_index(folder), given.pop("settings", None) or {}
-    if twins := [name for name in map(label, _as_list(envs)) if list(map(label, _as_list(envs))).count(name) > 1]:
-        raise UsageError(
-            f"two envs are both called {twins[0]}, so their runs cannot be told apart; resume each run by itself"
-        )
-    named = {"algo": {label(x): x for x in _as_list(algos)}, "env": {label(x): x for x in _as_list(envs)}}
+    if len(set(labels)) < len(labels):
+        raise UsageError(f"the envs {labels} cannot be told apart by name; resume each run by itself first")
+    named = {"algo": {label(x): x for x in _as_list(algos)}, "env": dict(zip(labels, _as_list(envs), strict=True))}
+
+    def revived(stored: dict[str, Any]) -> Request:
+        uses = {key for key in CODE_SETTINGS if ":" in str(stored["settings"].get(key))}
+        own = {key: value for key, value in settings.items() if key in uses or key not in CODE_SETTINGS}
+        code = {kind: objects.get(stored[kind]) for kind, objects in named.items()}
+        return revive(stored, given | code | {"settings": own}, to_train=True)
+
     with claim(folder, must_be_empty=False):
-        cells = [cell for cell in index["cells"] if not RunFolder(folder / "runs" / cell["folder"]).finished]
-        for cell in cells:
-            stored = cell["request"]
-            own = {
-                key: x
-                for key, x in settings.items()
-                if key not in CODE_SETTINGS or ":" in str(stored["settings"].get(key))
-            }
-            code = {kind: named[kind].get(stored[kind]) for kind in named}
-            cell["request"] = revive(stored, given | code | {"settings": own}, to_train=True)
+        waiting = [cell for cell in index["cells"] if not RunFolder(folder / "runs" / cell["folder"]).finished]
+        cells = [_Cell(**cell | {"request": revived(cell["request"])}) for cell in waiting]
         return _finish(folder, cells, index["command"], cores, address, on_run)
 
 
 def _finish(
-    folder: Path,
-    cells: list[dict[str, Any]],
-    command: str,
-    cores: int | None,
-    address: str | None,
-    on_run: OnRun | None,
+    folder: Path, cells: list[_Cell], command: str, cores: int | None, address: str | None, on_run: OnRun | None
 ) -> Comparison:
-    works = [Work(cell["request"], folder / "runs" / cell["folder"]) for cell in cells]
-    names, requests = {cell["folder"]: cell["name"] for cell in cells}, [work.request for work in works]
+    works = [Work(cell.request, folder / "runs" / cell.folder) for cell in cells]
+    names, requests = {cell.folder: cell.name for cell in cells}, [cell.request for cell in cells]
     if works:
         with runner(min(runs_at_once(requests, cores), len(works)), requests[0].backend, address) as run_all:
             for done, work in enumerate(run_all(works), start=1):

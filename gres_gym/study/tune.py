@@ -50,7 +50,7 @@ def _score(run: Run, objective: str, budget: int) -> float:
 def _resolved(base: Request, settings: Mapping[str, Any]) -> Request:
     spread = {"backend": "auto", "address": None} if base.backend == "ray" else {}
     with prepare(base.model_copy(update=spread | {"settings": base.settings | dict(settings)})) as job:
-        return job.request.model_copy(update={"config": None, "backend": base.backend})
+        return job.request.model_copy(update={"backend": base.backend})
 
 
 def _mean_scores(run_all: Runner, requests: Sequence[Request], seeds: range, objective: str) -> list[float]:
@@ -130,7 +130,7 @@ def tune(
         best = sorted(study.get_trials(states=[optuna.trial.TrialState.COMPLETE]), key=lambda trial: -trial.value)[
             :_FINALISTS
         ]
-        finalists = [{}, *(trial.params for trial in best)]
+        finalists: list[dict[str, Any]] = [{}, *(trial.params for trial in best)]
         requests = [_resolved(base, settings) for settings in finalists]
         confirmed = _mean_scores(
             run_all, requests, range(CONFIRMING_SEEDS, CONFIRMING_SEEDS + confirm_seeds), objective

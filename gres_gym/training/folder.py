@@ -83,10 +83,10 @@ class RunFolder:
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
         self._request, self._summary = self.path / "run.json", self.path / "summary.json"
-        self._policy, self._checkpoint = (
-            self.path / "policy.safetensors",
-            self.path / "checkpoint.safetensors",
-        )
+        self._policy = self.path / "policy.safetensors"
+        self._checkpoint = self.path / "checkpoint.safetensors"
+        self.initial = self.path / "initial.safetensors"
+        """A copy of the policy that the run started from, so that resuming needs no other folder."""
 
     @property
     def started(self) -> bool:

@@ -65,42 +65,34 @@ def _with_config(request: Request) -> tuple[Request, Config]:
 
 
 @contextmanager
-def prepare(request: Request, is_resolved: bool = False) -> Iterator[Job]:
-    """`is_resolved`: the request comes from a run folder, so that presets have nothing to add."""
+def prepare(request: Request, is_resolved: bool = False, folder: RunFolder | None = None) -> Iterator[Job]:
+    """A resolved request comes from an earlier job, so presets have nothing to add. `folder` is its own."""
     request, config = _with_config(request)
-    method = registry.find(request.algo)
-    asked = config.settings | request.settings
+    method, asked = registry.find(request.algo), config.settings | request.settings
     given = imported(asked)
-    # The env must be built to know its preset, and its episode cap must be known to build it.
-    common = validate(Settings, {name: x for name, x in given.items() if name in Settings.model_fields})
     if request.tensorboard:
         import_extra("tensorboard", "tensorboard", "TensorBoard logging")
     with ExitStack() as stack:
-        task = eval_task = stack.enter_context(
-            closing(Task(request.env, request.env_kwargs, request.wrappers, common.episode_cap))
-        )
+        cap = _common(method, given).episode_cap
+        task = eval_task = stack.enter_context(closing(Task(request.env, request.env_kwargs, request.wrappers, cap)))
         if request.eval_env_kwargs:
-            eval_task = stack.enter_context(closing(open_eval_task(request, common.episode_cap)))
+            eval_task = stack.enter_context(closing(open_eval_task(request, cap)))
         preset = find_preset(label(request.algo), task.id) if request.preset and not is_resolved else None
         usual_steps = (preset and preset.steps) or method.default_steps
         steps = request.steps or (None if request.seconds else usual_steps)
-        values = {"decay_steps": steps or usual_steps} | (preset.settings if preset else {})
-        init = RunFolder(request.init).policy(given.get("policy")) if request.init else None
-        if init:
-            saved = init.architecture
-            values |= {"hidden": saved.hidden, "activation": saved.activation}
-            values |= {"policy": saved.kind} if saved.kind in KINDS else {}
-        settings, architecture = _resolve(method, values | given, set(given), task, request.seed)
+        init = _initial_policy(request, folder, given.get("policy"))
+        values = {"decay_steps": steps or usual_steps} | (preset.settings if preset else {}) | _shape_of(init) | given
+        settings, architecture = _resolve(method, values, set(given), task, request.seed)
         architecture.check_spaces(eval_task.observation_space, eval_task.action_space, "the evaluation env")
         if init:
             _check_init(init, architecture, task)
-        code = {name: asked[name] for name in CODE_SETTINGS if name in asked}
         resolved = {
             "steps": steps,
-            "settings": settings.model_dump(mode="json") | code,
+            "settings": settings.model_dump(mode="json") | {x: asked[x] for x in CODE_SETTINGS if x in asked},
             "preset": request.preset if is_resolved else preset is not None,
             "threshold": next((x for x in (request.target, request.threshold, task.threshold) if x is not None), None),
             "init": request.init and request.init.resolve(),
+            "config": None,
         }
         request = request.model_copy(update=resolved)
         if issubclass(method, Method):
@@ -112,15 +104,31 @@ def prepare(request: Request, is_resolved: bool = False) -> Iterator[Job]:
         yield Job(request, method, settings, task, eval_task, architecture, placement, init)
 
 
+def _common(method: Any, values: dict[str, Any]) -> Settings:
+    """The settings that all algorithms have. The env and the network are built from them, before the rest."""
+    fields = method.Settings.model_fields
+    return validate(Settings, {name: values.get(name, fields[name].default) for name in Settings.model_fields})
+
+
+def _initial_policy(request: Request, folder: RunFolder | None, module: Any) -> Policy | None:
+    if folder and folder.initial.is_file():
+        return Policy.read(folder.initial, module)
+    return RunFolder(request.init).policy(module) if request.init else None
+
+
+def _shape_of(policy: Policy | None) -> dict[str, Any]:
+    if policy is None:
+        return {}
+    saved = policy.architecture
+    return {"hidden": saved.hidden, "activation": saved.activation} | (
+        {"policy": saved.kind} if saved.kind in KINDS else {}
+    )
+
+
 def _resolve(method: Any, values: dict[str, Any], given: set[str], task: Task, seed: int) -> tuple[Any, Architecture]:
-    shape = validate(
-        Settings,
-        {name: values.get(name, method.Settings.model_fields[name].default) for name in Settings.model_fields},
-    )
-    check_memory({"the policy (hidden)": 16.0 * sum(a * b for a, b in pairwise(shape.hidden))})
-    architecture = Architecture(
-        task.observation_space, task.action_space, shape.policy, shape.hidden, shape.activation, seed
-    )
+    common, spaces = _common(method, values), (task.observation_space, task.action_space)
+    check_memory({"the policy (hidden)": 16.0 * sum(a * b for a, b in pairwise(common.hidden))})
+    architecture = Architecture(*spaces, common.policy, common.hidden, common.activation, seed)
     layers = len(architecture.network.bounds) - 1
     return validate(method.Settings, values, given=given, lanes=task.lanes, layers=layers), architecture
 

@@ -45,6 +45,9 @@ def open_crew(job: Job) -> Crew:
 
 
 def run_job(job: Job, folder: RunFolder, callbacks: Sequence[Callback], began: float) -> Run:
+    folder.write_request(job.request.stored())
+    if job.init:
+        job.init.save(folder.initial)
     with ExitStack() as stack:
         crew = stack.enter_context(closing(open_crew(job)))
         if issubclass(job.method, Method):

@@ -62,9 +62,9 @@ def _record(task: Task, policy: Policy, seed: int, path: Path) -> None:
         if env.render_mode != "rgb_array":
             raise UsageError(f"the env has render_mode={env.render_mode!r}; build it with render_mode='rgb_array'")
         with imageio.get_writer(path, fps=env.metadata.get("render_fps") or 30, macro_block_size=2) as writer:
-            start = env.reset(seed=seed)
+            observation, info = env.reset(seed=seed)
             writer.append_data(env.render())
-            play_out(env, policy, *start, after_step=lambda: writer.append_data(env.render()))
+            play_out(env, policy, observation, info, after_step=lambda: writer.append_data(env.render()))
 
 
 def export(run_dir: Path | str, policy: Any = None) -> Path:

@@ -74,7 +74,6 @@ def start(request: Request, out: Path | str | None, callbacks: Sequence[Callback
     with prepare(request) as job:
         folder = RunFolder(out or fresh_folder(label(job.request.algo), job.task.name))
         with claim(folder.path, must_be_empty=True):
-            folder.write_request(job.request.stored())
             return run_job(job, folder, callbacks, began)
 
 
@@ -108,8 +107,9 @@ def resume(
                 return done
         else:
             stored |= {"steps": None, "seconds": None}
-        if algo is not None and ":" not in stored["algo"] and algo != stored["algo"]:
-            raise UsageError(f"this run uses {stored['algo']}, not {label(algo)}; to switch, start another with --init")
+        for own, named in ((stored["algo"], algo), (stored["env"], env)):
+            if isinstance(named, str) and ":" not in own + named and named != own:
+                raise UsageError(f"this run uses {own}, not {named}; to switch, start another with --init")
         request = revive(stored, given, to_train=True)
         if done and request.steps is not None and request.steps < done.steps:
             raise UsageError(f"steps={request.steps}, but the run has already taken {done.steps}; give the new total")
@@ -120,11 +120,10 @@ def resume(
 
 def carry_on(request: Request, folder: RunFolder, callbacks: Sequence[Callback], began: float) -> Run:
     """Run a resolved request in a claimed folder, from its checkpoint if it has one."""
-    with prepare(request, is_resolved=True) as job:
+    with prepare(request, is_resolved=True, folder=folder) as job:
         if folder.has_policy:
             saved = folder.policy(job.settings.policy).architecture
             saved.check_spaces(job.task.observation_space, job.task.action_space, job.task.name)
             job.architecture.network.restore_constants(saved.network.constants())
         folder.checkpoint()  # A damaged one must fail before anything is written.
-        folder.write_request(job.request.stored())
         return run_job(job, folder, callbacks, began)
