@@ -94,7 +94,9 @@ class CompiledArena:
         if plan.schedule is not None and limit:
             self._open = carried | {"running": np.ones(jobs, bool)}
             rewards, terminated, truncated = record[3]
-            trace.record = Steps(*record[:3], rewards, terminated > 0, truncated > 0, np.ones(rewards.shape, bool))
+            trace.record = Steps(
+                record[0], record[1], record[2], rewards, terminated > 0, truncated > 0, np.ones(rewards.shape, bool)
+            )
         return trace
 
     def _run(self, arguments: tuple[Any, ...], jobs: int, group_size: int) -> None:

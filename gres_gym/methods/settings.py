@@ -1,5 +1,6 @@
 """Settings that algorithms share. Each algorithm's own are in its file."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
@@ -126,10 +127,10 @@ class EvolutionSettings(Settings):
             reason = f"the env has {lanes} lanes, each for one group of {self.group_size}"
         else:
             unit = self.group_size * (2 if self.mirrored else 1)
-            fitting = unit * max(-(-self.population // unit), -(-max(2, self.fewest_groups * self.group_size) // unit))
-            reason = (
-                f"it must be {fitting} or more, in {'mirrored pairs of ' * self.mirrored}groups of {self.group_size}"
-            )
+            least = max(2, self.fewest_groups * self.group_size)
+            fitting = unit * math.ceil(max(self.population, least) / unit)
+            reason = f"members come in {'mirrored pairs of ' * self.mirrored}groups of {self.group_size}"
+            reason = reason if self.population >= least else f"this method needs {least} members or more"
         if fitting != self.population and "population" in given:
             raise ValueError(f"population={self.population} does not fit: {reason}; use population={fitting}")
         self.population = fitting
