@@ -26,8 +26,10 @@ class Replay(Stateful):
         self.sums = self.sums + xp.stack([ones @ inputs, ones @ (inputs * inputs)])
         self.count += count
 
-    def sample(self, count: int, rng: np.random.Generator) -> Transitions:
-        rows = like(self.sums, rng.integers(min(self.count, self._capacity), size=count))
+    def sample(self, count: int, latest: int, rng: np.random.Generator) -> Transitions:
+        """`count` rows drawn from the `latest`, which the capacity must hold."""
+        back = rng.integers(min(self.count, latest), size=count)
+        rows = like(self.sums, (self.count - 1 - back) % self._capacity)
         return Transitions(*(take_rows(column, rows) for column in self.columns))
 
     def mean_and_scale(self) -> tuple[Array, Array]:

@@ -1,0 +1,283 @@
+"""Measure how soon gres-plus learns, and rewrite the tables in docs/results.md.
+
+    python benchmarks/learning.py [SECTION ...] [--tasks ID ...] [--seeds N] [--again]
+
+Each run's figures are kept in benchmarks/results/learning.json. A run that is there is not repeated
+without --again, so the work can be done in parts. With --seeds 0 only the tables are rewritten.
+"""
+
+import argparse
+import json
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from common import geometric_mean, markdown, replace_section, run
+
+from gres_gym.study.cells import count
+
+RESULTS = Path(__file__).parent / "results" / "learning.json"
+PAGE = Path(__file__).parents[1] / "docs" / "results.md"
+
+
+class Task(NamedTuple):
+    threshold: float
+    aim: int
+    """The steps in which gres-plus should reach the threshold with its preset."""
+    plain_threshold: float
+    plain_budget: int
+    """The same two without a preset."""
+    speed_aim: int | None = None
+    """How many times faster than tuned PPO it should be."""
+
+
+TASKS = {
+    "CartPole-v1": Task(475, 8_000, 475, 500_000, 10),
+    "Acrobot-v1": Task(-100, 12_000, -100, 500_000, 10),
+    "Pendulum-v1": Task(-200, 25_000, -200, 500_000, 10),
+    "MountainCarContinuous-v0": Task(90, 10_000, 90, 500_000, 10),
+    "MountainCar-v0": Task(-110, 300_000, -125, 500_000),
+    "LunarLander-v3": Task(200, 100_000, 200, 500_000, 50),
+    "LunarLanderContinuous-v3": Task(200, 60_000, 200, 500_000, 100),
+    "BipedalWalker-v3": Task(300, 2_500_000, 240, 2_000_000),
+    "Hopper-v5": Task(3000, 500_000, 2400, 2_000_000),
+    "Swimmer-v5": Task(340, 300_000, 272, 2_000_000),
+    "HalfCheetah-v5": Task(4800, 1_000_000, 3840, 2_000_000, 8),
+}
+CLASSIC, CLASSIC_AND_LANDERS = list(TASKS)[:5], list(TASKS)[:7]
+HELD_OUT = ("InvertedPendulum-v5", "InvertedDoublePendulum-v5", "Reacher-v5", "Walker2d-v5")
+HELD_OUT_STEPS = 200_000
+
+
+class PayAtEnd(gym.Wrapper):
+    """Holds back every reward until the episode's last step."""
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        self._owed = 0.0
+        return self.env.reset(**options)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._owed += float(reward)
+        return observation, self._owed if terminated or truncated else 0.0, terminated, truncated, info
+
+
+def rewards_times_1000(env: gym.Env) -> gym.Env:
+    return gym.wrappers.TransformReward(env, lambda reward: 1000 * float(reward))
+
+
+def rewards_plus_10(env: gym.Env) -> gym.Env:
+    return gym.wrappers.TransformReward(env, lambda reward: float(reward) + 10)
+
+
+def observations_plus_100(env: gym.Env) -> gym.Env:
+    space = gym.spaces.Box(-np.inf, np.inf, env.observation_space.shape)
+    return gym.wrappers.TransformObservation(env, lambda observation: observation + 100, space)
+
+
+def actions_0_to_500(env: gym.Env) -> gym.Env:
+    return gym.wrappers.RescaleAction(env, np.float32(0), np.float32(500))
+
+
+# The task, what is changed, the wrapper that changes it, the threshold in the new units, and the budget.
+VARIANTS = [
+    ("Pendulum-v1", "rewards × 1,000", rewards_times_1000, -200_000, 500_000),
+    ("Pendulum-v1", "rewards + 10", rewards_plus_10, 1800, 500_000),
+    ("Pendulum-v1", "observations + 100", observations_plus_100, -200, 500_000),
+    ("Pendulum-v1", "actions in [0, 500]", actions_0_to_500, -200, 500_000),
+    ("CartPole-v1", "rewards × 1,000", rewards_times_1000, 475_000, 500_000),
+    ("CartPole-v1", "observations + 100", observations_plus_100, 475, 500_000),
+    ("CartPole-v1", "paid at the end", PayAtEnd, 475, 1_000_000),
+    ("LunarLanderContinuous-v3", "paid at the end", PayAtEnd, 200, 1_000_000),
+]
+ABLATIONS: dict[str, dict[str, Any]] = {
+    "credit=paper": {"credit": "paper"},
+    "projection=false": {"projection": False},
+    "whitening=false": {"whitening": False},
+    "drift=0": {"drift": 0},
+}
+
+
+class Outcome(NamedTuple):
+    reached: bool
+    steps: int
+    seconds: float
+    mean_return: float
+
+
+@dataclass
+class Bench:
+    tasks: Sequence[str] | None = None
+    seeds: int = 0
+    again: bool = False
+    _done: set[str] = field(default_factory=set)
+
+    def outcomes(self, label: str, algo: str, env: str, most_seeds: int = 5, **options: Any) -> list[Outcome]:
+        """One for each seed that has been run under this label, after running those that are due."""
+        name = f"{algo} | {env} | {label}"
+        options["settings"] = {"eval_episodes": 20} | options.get("settings", {})
+        for seed in range(min(self.seeds, most_seeds) if not self.tasks or env in self.tasks else 0):
+            key = f"{name} | {seed}"
+            if key in self._done or (key in _stored() and not self.again):
+                continue
+            done = run(algo, env, seed=seed, workers=1, device="cpu", **options)
+            outcome = Outcome(
+                done.threshold_steps is not None, done.steps, round(done.train_seconds, 4), round(done.mean_return, 1)
+            )
+            _store(key, outcome)
+            self._done.add(key)
+            print(key, outcome, flush=True)
+        return [Outcome(*row) for key, row in _stored().items() if key.rpartition(" | ")[0] == name]
+
+    def with_preset(self, algo: str, env: str) -> list[Outcome]:
+        return self.outcomes("preset", algo, env, target=TASKS[env].threshold)
+
+    def without_preset(self, algo: str, env: str, label: str = "default", **options: Any) -> list[Outcome]:
+        usual = {"target": TASKS[env].plain_threshold, "steps": TASKS[env].plain_budget}
+        return self.outcomes(label, algo, env, preset=False, **usual | options)
+
+
+def _stored() -> dict[str, list[Any]]:
+    return json.loads(RESULTS.read_text(encoding="utf-8")) if RESULTS.exists() else {}
+
+
+def _store(key: str, outcome: Outcome) -> None:
+    rows = [f"{json.dumps(name)}: {json.dumps(row)}" for name, row in sorted((_stored() | {key: outcome}).items())]
+    RESULTS.parent.mkdir(exist_ok=True)
+    RESULTS.write_text("{\n" + ",\n".join(rows) + "\n}\n", encoding="utf-8")
+
+
+def median(outcomes: Sequence[Outcome], cost: str = "steps") -> float:
+    """The cost of reaching the threshold. A run that never did counts as infinite; no runs give NaN."""
+    costs = [getattr(outcome, cost) if outcome.reached else math.inf for outcome in outcomes]
+    return statistics.median(costs) if costs else math.nan
+
+
+def median_return(outcomes: Sequence[Outcome]) -> str:
+    return f"{statistics.median(x.mean_return for x in outcomes):,.1f} ({len(outcomes)})" if outcomes else "not run"
+
+
+def steps_cell(outcomes: Sequence[Outcome]) -> str:
+    if not outcomes:
+        return "not run"
+    share = f"{sum(outcome.reached for outcome in outcomes)}/{len(outcomes)}"
+    if math.isfinite(median(outcomes)):
+        return f"{count(median(outcomes))} ({share})"
+    last = statistics.median(outcome.mean_return for outcome in outcomes)
+    return f"over {count(max(outcome.steps for outcome in outcomes))} ({share}; return {last:,.0f})"
+
+
+def presets(bench: Bench) -> str:
+    rows = []
+    for env, task in TASKS.items():
+        outcomes = bench.with_preset("gres-plus", env)
+        met = "yes" if median(outcomes) <= task.aim else "no" if outcomes else ""
+        rows.append([env, task.threshold, steps_cell(outcomes), count(task.aim), met])
+    return markdown(["task", "threshold", "steps", "aim", "met"], rows)
+
+
+def defaults(bench: Bench) -> str:
+    rows = [
+        [env, task.plain_threshold, count(task.plain_budget), steps_cell(bench.without_preset("gres-plus", env))]
+        for env, task in TASKS.items()
+    ]
+    return markdown(["task", "threshold", "budget", "steps"], rows)
+
+
+def defaults_es(bench: Bench) -> str:
+    rows = [[env, *(steps_cell(bench.without_preset(algo, env)) for algo in ("gres-plus", "es"))] for env in TASKS]
+    return markdown(["steps", "`gres-plus`", "`es`"], rows)
+
+
+def units(bench: Bench) -> str:
+    rows = []
+    for env, change, wrapper, threshold, steps in VARIANTS:
+        outcomes = bench.without_preset("gres-plus", env, change, wrappers=[wrapper], target=threshold, steps=steps)
+        rows.append([env, change, count(steps), steps_cell(outcomes)])
+    return markdown(["task", "change", "budget", "steps"], rows)
+
+
+def held_out(bench: Bench) -> str:
+    options: dict[str, Any] = {"steps": HELD_OUT_STEPS, "preset": False}
+    rows = [
+        [env, *(median_return(bench.outcomes("held out", algo, env, 3, **options)) for algo in ("gres-plus", "ppo"))]
+        for env in HELD_OUT
+    ]
+    return markdown([f"return after {count(HELD_OUT_STEPS)} steps (seeds)", "`gres-plus`", "default PPO"], rows)
+
+
+def against_es(bench: Bench) -> str:
+    rows, ratios = [], []
+    for env in CLASSIC_AND_LANDERS:
+        plus, gres, es = (bench.with_preset(algo, env) for algo in ("gres-plus", "gres", "es"))
+        # Where es never got there, its budget makes the ratio a lower bound.
+        ratio = min(median(es), max((outcome.steps for outcome in es), default=math.nan)) / median(plus)
+        ratios += [ratio] if ratio > 0 else []
+        rows.append([env, *map(steps_cell, (plus, gres, es)), f"{ratio:.1f}×" if ratio > 0 else ""])
+    if ratios:
+        rows.append([f"geometric mean of {len(ratios)}", "", "", "", f"**{geometric_mean(ratios):.1f}×**"])
+    return markdown(["steps", "`gres-plus`", "`gres`", "`es`", "`es` ÷ `gres-plus`"], rows)
+
+
+def seconds(bench: Bench) -> str:
+    def cell(outcomes: Sequence[Outcome], theirs: float = math.nan) -> str:
+        own = median(outcomes, "seconds")
+        if not math.isfinite(own):
+            return f"over {max(outcome.seconds for outcome in outcomes):.3g} s" if outcomes else "not run"
+        return f"{own:.3g} s" + (f" ({theirs / own:.0f}×)" if math.isfinite(theirs) else "")
+
+    rows = []
+    for env, task in TASKS.items():
+        if task.speed_aim:
+            ppo = bench.outcomes("timed", "ppo", env, 3, target=task.threshold)
+            ours = [
+                cell(
+                    bench.outcomes(f"timed on {backend}", "gres-plus", env, target=task.threshold, backend=backend),
+                    median(ppo, "seconds"),
+                )
+                if backend == "gymnasium" or env in CLASSIC
+                else ""
+                for backend in ("gymnasium", "compiled")
+            ]
+            rows.append([env, steps_cell(ppo), cell(ppo), *ours, f"{task.speed_aim}×"])
+    return markdown(["task", "PPO's steps", "tuned PPO", "`gres-plus` on Gymnasium", "compiled", "aim"], rows)
+
+
+def ablation(bench: Bench) -> str:
+    tasks = [*CLASSIC, "LunarLanderContinuous-v3"]
+    rows = [["default", *(steps_cell(bench.without_preset("gres-plus", env)) for env in tasks)]]
+    for name, settings in ABLATIONS.items():
+        cells = [steps_cell(bench.without_preset("gres-plus", env, name, settings=settings)) for env in tasks]
+        rows.append([f"`{name}`", *cells])
+    return markdown(["steps", *(env.partition("-")[0] for env in tasks)], rows)
+
+
+SECTIONS: dict[str, Callable[[Bench], str]] = {
+    table.__name__.replace("_", "-"): table
+    for table in (presets, defaults, defaults_es, units, held_out, against_es, seconds, ablation)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}; default: all")
+    parser.add_argument("--tasks", nargs="+", choices=[*TASKS, *HELD_OUT], metavar="ID", help="run only these")
+    parser.add_argument("--seeds", type=int, default=5, help="run seeds below this one, up to 5")
+    parser.add_argument("--again", action="store_true", help="repeat runs that are already stored")
+    arguments = parser.parse_args()
+    if strange := set(arguments.sections) - set(SECTIONS):
+        parser.error(f"no section {', '.join(strange)}; choose from {', '.join(SECTIONS)}")
+    bench = Bench(arguments.tasks, arguments.seeds, arguments.again)
+    for name in arguments.sections or SECTIONS:
+        SECTIONS[name](bench)
+    for name, table in SECTIONS.items():  # Sections share runs, so all tables are rewritten.
+        replace_section(PAGE, name, table(Bench()))
+
+
+if __name__ == "__main__":
+    main()

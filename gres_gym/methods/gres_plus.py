@@ -1,0 +1,189 @@
+"""GrES with advantage credit, projection and a whitened step. This project's extension, not the paper's method."""
+
+import math
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from gres_gym.arenas.plan import Plan, Steps, Trace
+from gres_gym.arrays import Array, like, namespace
+from gres_gym.errors import UsageError
+from gres_gym.methods.advantages import MOST_INPUTS, Advantages, CriticSettings, standard_scores
+from gres_gym.methods.base import Method
+from gres_gym.methods.projection import Whitener, felt_change, output_limits, projected, with_ones
+from gres_gym.methods.settings import Count, Momentum, NonNegative, Positive, Share, Widths
+from gres_gym.policy.network import MLP
+from gres_gym.policy.observations import Scaling
+from gres_gym.policy.population import Population
+from gres_gym.seeding import SEED_RANGE, TRAINING
+from gres_gym.turns.credit import credit_rule
+
+_CREDIT_LIMIT = 4.0
+_HIDDEN_PACE = 0.6
+"""Hidden layers step less far for their noise, as most of it never reaches the action."""
+
+
+class GresPlusSettings(CriticSettings):
+    mirrored: ClassVar[bool] = False
+    streams: ClassVar[bool] = True
+
+    hidden: Widths = (64,)
+    """The widths of the hidden layers."""
+    population: Count = 64
+    """Members in a generation. Each plays one turn."""
+    group_size: Count = 8
+    """Members who take turns in one env."""
+    turn_length: Count = 8
+    """Steps in a turn."""
+    sigma: Positive = 1.0
+    """The size of the noise, in unit-scale weights. In the last layer it is divided by √(numbers in an action)."""
+    learning_rate: Positive = 0.08
+    """How far a step moves a layer's outputs, root mean square. It is scaled by layer as sigma is."""
+    hidden_scale: NonNegative = 0.5
+    """Multiplies sigma and learning_rate in the hidden layers. 0 freezes them."""
+    decay: Share = 0.9
+    """The share of the learning rate that is gone after decay_steps."""
+    sigma_decay: Share = 0.5
+    """The share of sigma that is gone after decay_steps."""
+    drift: Share = 0.4
+    """The share of the noise's variance that a whole group has in common, and that changes only slowly."""
+    drift_steps: Count = 200
+    """The steps for which a group's common noise lasts."""
+    credit: Literal["advantage", "paper", "own", "team"] = "advantage"
+    """advantage asks a critic; the others share out the round's rewards as gres does."""
+    projection: bool = True
+    """Credit each step to the part of the noise that acted in it, not each turn to all of its noise."""
+    whitening: bool = True
+    """Divide a layer's step by the covariance of its inputs."""
+    damping: Positive = 0.2
+    """Added to that covariance, as a share of its mean variance."""
+    averaging: Momentum = 0.7
+    """The policy handed back is a running mean of the parents, which keeps this share each generation."""
+    weight_decay: NonNegative = 0.05
+    """Each step shrinks the last layer by this share of its learning rate."""
+
+
+class GresPlus(Method):
+    """Our extension of gres: short turns, credited by a critic, and a step that uses each layer's inputs."""
+
+    Settings = GresPlusSettings
+    runs_on_tensors = True
+    default_steps = 500_000
+
+    def setup(self) -> None:
+        if self.problem is None:
+            raise UsageError("gres-plus learns from an env's single steps; to optimise a plain function, use es")
+        architecture, settings, parent = self.problem.architecture, self.settings, self.parent
+        network, actions = architecture.network, architecture.actions
+        self._layers = [slice(start, stop) for start, stop in pairwise(network.bounds)]
+        self._dense = network if isinstance(network, MLP) and not network.toeplitz else None
+        # The more numbers an action has, the less each may stray before the whole is a different action.
+        scales = np.full(len(parent), settings.hidden_scale, np.float32)
+        scales[self._layers[-1]] = len(actions.slots) ** -0.5
+        self._scales, self._limits = like(parent, scales), like(parent, output_limits(actions))
+        self.advantages = Advantages(settings, architecture.observations.size + network.memory, self.seed, parent)
+        shapes = self._dense.shapes if self._dense and settings.whitening else []
+        self.whiteners = [Whitener(rows + 1, settings.damping, parent) for rows, _ in shapes]
+        self.drifts = self._group_noise(np.random.default_rng([self.seed, 2, 2]))
+        self.average = parent + 0
+
+    @classmethod
+    def memory_needed(cls, settings: Any, size: int) -> int:
+        groups, replayed = settings.population // settings.group_size, settings.critic_memory
+        return 4 * size * (8 + 3 * groups + 2 * settings.population) + 8 * MOST_INPUTS * replayed
+
+    def best_guess(self) -> Array:
+        return self.average
+
+    def diagnostics(self) -> dict[str, float]:
+        return {"sigma": self._sigma, "learning_rate": self.rate, "td_error": float(self.advantages.error[0])}
+
+    @property
+    def _sigma(self) -> float:
+        return self.settings.sigma * (1 - self.settings.sigma_decay * self.progress)
+
+    def _group_noise(self, rng: np.random.Generator) -> Array:
+        population = self.gaussian(rng, 1.0)
+        return population.slices(population.offsets[:, 0], 0, len(self.parent))
+
+    def sample(self, rng: np.random.Generator) -> Population:
+        sigma, drift = self._sigma * self._scales, self.settings.drift
+        population = self.gaussian(rng, math.sqrt(1 - drift) * sigma)
+        return replace(population, centres=self.parent + math.sqrt(drift) * sigma * self.drifts)
+
+    def plan(self) -> Plan:
+        population, settings = self.ask(), self.settings
+        seeds = TRAINING + self._rng.integers(SEED_RANGE, size=(population.groups, 1))
+        # Members are drawn anew each round, so their own order is already a random one.
+        schedule = np.tile(np.arange(settings.group_size).repeat(settings.turn_length), (population.groups, 1))
+        return Plan(population, seeds, settings.turn_length, schedule, settings.action_noise)
+
+    def learn(self, plan: Plan, trace: Trace, scaling: Scaling) -> None:
+        settings, record = self.settings, trace.record
+        assert record is not None
+        count = int(record.valid.sum())
+        if count:
+            credit = self._credit(record)
+            if self.steps:  # The first generation played before there was a normaliser.
+                self._ascend(plan.population, record, credit, scaling)
+        kept = math.exp(-settings.group_size * settings.turn_length / settings.drift_steps)
+        self.drifts = kept * self.drifts + math.sqrt(1 - kept**2) * self._group_noise(self._rng)
+        self.end_generation(count)
+
+    def _credit(self, record: Steps) -> Array:
+        """Each step's credit, shape (members, turn_length)."""
+        xp, settings = namespace(record.rewards), self.settings
+        turns = (-1, settings.group_size, settings.turn_length)
+        if settings.credit == "advantage":
+            credit = self.advantages.score(record, self.steps, self.progress, self._rng)
+        else:
+            rewards = xp.astype(record.rewards, xp.float64) + settings.reward_shift
+            fitness = credit_rule(settings.credit)(xp.sum(rewards.reshape(turns), axis=2))
+            credit = standard_scores(fitness[..., None], record.valid.reshape(turns))
+        return xp.astype(credit.clip(-_CREDIT_LIMIT, _CREDIT_LIMIT), xp.float32).reshape(-1, settings.turn_length)
+
+    def _ascend(self, population: Population, record: Steps, credit: Array, scaling: Scaling) -> None:
+        xp, settings, network = namespace(credit), self.settings, self._dense
+        inputs: list[Array] = []
+        if network:
+            seen = [_rows(scaling.apply(record.observations)), _rows(record.memories)]
+            parent = network.activations(self.parent, *seen)
+            inputs = [with_ones(values) for values in parent[:-1]]
+        if network and settings.projection:
+            by_turn = [values.reshape(*credit.shape, values.shape[1]) for values in seen]
+            members = [_rows(values) for values in network.activations(population.vectors(), *by_turn)]
+            changes = [theirs - own for theirs, own in zip(members[1:-1], parent[1:-1], strict=True)]
+            changes.append(felt_change(parent[-1], members[-1], self._limits))
+            layers = [projected(x, change, credit.reshape(-1)) for x, change in zip(inputs, changes, strict=True)]
+            gradient = xp.concat([layer.reshape(-1) for layer in layers])
+        else:
+            gradient = self._weighted_noise(population, credit[:, 0])
+        step = self._unit_step(gradient, inputs, record.valid.reshape(-1))
+        step[: self._layers[-1].start] *= _HIDDEN_PACE
+        step[self._layers[-1]] -= settings.weight_decay * self.parent[self._layers[-1]]
+        self.parent = self.parent + self.rate * self._scales * step
+        self.average = self.average + (1 - settings.averaging) * (self.parent - self.average)
+
+    def _weighted_noise(self, population: Population, fitness: Array) -> Array:
+        """Σ fitness · noise over the members: the gradient of plain ES."""
+        drift, of_groups = self.settings.drift, namespace(fitness).sum(fitness.reshape(population.groups, -1), axis=1)
+        return math.sqrt(1 - drift) * population.combine(fitness) + math.sqrt(drift) * (of_groups @ self.drifts)
+
+    def _unit_step(self, gradient: Array, inputs: list[Array], valid: Array) -> Array:
+        """Along the gradient, as far as moves each layer's outputs by 1 or, without whitening, its weights."""
+        xp, gradients = namespace(valid), [gradient[layer] for layer in self._layers]
+        if not self.whiteners:
+            return xp.concat([part / (xp.sqrt(xp.mean(part * part)) + 1e-30) for part in gradients])
+        if not xp.all(valid):
+            inputs = [rows[valid] for rows in inputs]
+        layers = zip(self.whiteners, gradients, inputs, strict=True)
+        return xp.concat(
+            [white.step(part.reshape(rows.shape[1], -1), rows).reshape(-1) for white, part, rows in layers]
+        )
+
+
+def _rows(values: Array) -> Array:
+    """The first two axes as one."""
+    return values.reshape(values.shape[0] * values.shape[1], values.shape[2])

@@ -1,0 +1,180 @@
+"""The parts of gres-plus against plain calculations, and the whole on tasks that it must learn."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from gres_gym import train
+from gres_gym.arenas.plan import Steps
+from gres_gym.methods.advantages import Advantages, discounted_sums, look_ahead
+from gres_gym.methods.critic import Critic, Transitions
+from gres_gym.methods.gres_plus import GresPlusSettings
+from gres_gym.methods.projection import MOST_WHITENED, Whitener, felt_change, output_limits, projected
+from gres_gym.methods.replay import Replay
+from gres_gym.policy.actions import ActionCodec
+
+CPU = np.zeros(1)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("terms", [None, 1, 4])
+def test_discounted_sums_match_a_loop(rng, terms):
+    values, carries = rng.normal(size=(3, 11)), rng.random((3, 11))
+    expected = [
+        [sum(row[u] * np.prod(carry[t:u]) for u in range(t, min(t + (terms or 11), 11))) for t in range(11)]
+        for row, carry in zip(values, carries, strict=True)
+    ]
+    np.testing.assert_allclose(discounted_sums(values, carries, terms), expected)
+
+
+def test_look_ahead_bootstraps_a_truncation_but_not_a_termination():
+    # Step 1 terminates, step 3 is truncated and step 4 is not valid.
+    index = np.arange(7.0).reshape(1, 7, 1)
+    steps = Transitions(index, index + 10, np.ones((1, 7)), np.array([[0.5, 0, 0.5, 0.5, 0, 0.5, 0.5]]))
+    joined = look_ahead(steps, np.array([[1.0, 0, 1, 0, 0, 1, 1]]), np.arange(7)[None] != 4, 4)
+    assert joined.starts.ravel().tolist() == [0, 1, 2, 3, 5, 6]
+    assert joined.ends.ravel().tolist() == [11, 11, 13, 13, 16, 16]
+    assert joined.rewards.tolist() == [1.5, 1, 1.5, 1, 1.5, 1]
+    assert joined.discounts.tolist() == [0, 0, 0.25, 0.5, 0.25, 0.5]
+
+
+def test_replay_keeps_the_latest_rows(rng):
+    replay = Replay(5, 1, CPU)
+    for rows in np.arange(9.0).reshape(3, 3):
+        replay.add(Transitions(rows[:, None], rows[:, None], rows, rows))
+    assert set(replay.sample(200, 5, rng).rewards) == {4, 5, 6, 7, 8}
+    assert set(replay.sample(200, 2, rng).rewards) == {7, 8}
+    np.testing.assert_allclose(np.ravel(replay.mean_and_scale()), [4, 1 / np.std(range(9))], rtol=1e-6)
+
+
+def test_critic_gradient_matches_finite_differences(rng):
+    critic, inputs, targets = Critic(3, rng, CPU), rng.normal(size=(20, 3)), rng.normal(size=20)
+    body, critic.head = critic.body.astype(float), rng.normal(size=critic.head.shape)
+    direction = rng.normal(size=body.shape)
+
+    def loss(distance):
+        critic.body = body + distance * direction
+        return np.sum((critic.values(inputs) - targets) ** 2) / 2
+
+    slope = (loss(1e-7) - loss(-1e-7)) / 2e-7
+    assert critic.gradient(inputs, targets) @ direction == pytest.approx(slope, rel=1e-4)
+
+
+def test_critic_finds_the_values_of_a_markov_chain(rng):
+    states, following, rewards = np.eye(4, dtype=np.float32), [1, 2, 3, 0], np.array([101.0, 100, 98, 103])
+    critic = Critic(4, rng, CPU)
+    for _ in range(10):
+        critic.solve_head(Transitions(states, states[following], rewards, np.full(4, 0.9)))
+    expected = np.linalg.solve(np.eye(4) - 0.9 * states[following], rewards)
+    np.testing.assert_allclose(critic.values(states), expected, atol=0.02)
+
+
+def advantages(reward_scale=1.0, reward_offset=0.0, observation_offset=0.0, features=3):
+    """The third round's advantages on a random walk that never terminates."""
+    rng, settings = np.random.default_rng(1), GresPlusSettings(population=16, group_size=4)
+    scorer, never = Advantages(settings, features, 0, CPU), np.zeros((4, 32), bool)
+    for _ in range(3):
+        walk = rng.normal(size=(4, 33, features)).cumsum(axis=1).astype(np.float32)
+        seen, rewards = walk + observation_offset, reward_scale * walk[:, 1:, 0] + reward_offset
+        record = Steps(seen[:, :-1], seen[:, 1:], walk[:, 1:, :0], rewards, never, never, ~never)
+        scores = scorer.score(record, 10**6, 0.0, rng)
+    return scores
+
+
+@pytest.mark.parametrize("units", [{"reward_scale": 1000}, {"reward_offset": 10}, {"observation_offset": 100}])
+def test_advantages_ignore_units(units):
+    np.testing.assert_allclose(advantages(**units), advantages(), atol=0.02)
+
+
+def test_flat_rewards_earn_no_credit():
+    assert abs(advantages(reward_scale=0, reward_offset=-1)).max() < 0.01
+
+
+def test_wide_observations_are_scored():
+    assert advantages(features=3000).std() == pytest.approx(1, abs=0.01)
+
+
+def test_projection_keeps_the_part_of_the_noise_along_each_input(rng):
+    inputs, noise, credit = rng.normal(size=(6, 5)), rng.normal(size=(5, 2)), rng.normal(size=6)
+    expected = sum(c * np.linalg.pinv(x[None]) @ x[None] @ noise for x, c in zip(inputs, credit, strict=True))
+    np.testing.assert_allclose(projected(inputs, inputs @ noise, credit), expected)
+
+
+def test_noise_that_the_clip_swallows_is_not_felt():
+    space = gym.spaces.Tuple([gym.spaces.Box(0, 500, (2,)), gym.spaces.Discrete(2)])
+    parent = np.array([[3.0, 0.75, 3, 0]])
+    assert felt_change(parent, parent + 0.5, output_limits(ActionCodec(space))).tolist() == [[0, 0.75, 1, 1]]
+
+
+@pytest.mark.parametrize("fan_in", [4, MOST_WHITENED + 1])
+def test_a_whitened_step_moves_the_outputs_by_one(rng, fan_in):
+    inputs, gradient = rng.normal(size=(50, fan_in)) * np.arange(1, fan_in + 1), rng.normal(size=(fan_in, 3))
+    step = Whitener(fan_in, 1e-9, CPU).step(gradient, inputs)
+    assert np.mean((inputs @ step / fan_in**0.5) ** 2) == pytest.approx(1)
+    ratios = (inputs.T @ inputs @ step if fan_in <= MOST_WHITENED else step) / gradient
+    np.testing.assert_allclose(ratios, abs(ratios[0, 0]), rtol=1e-4)
+
+
+def mean_return(folder, env, steps, preset=False, wrappers=(), **settings):
+    settings |= {"eval_episodes": 10}
+    return train(
+        "gres-plus", env, steps=steps, seed=1000, preset=preset, settings=settings, wrappers=wrappers, workers=1,
+        out=folder,
+    ).mean_return  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("env", "least"), [("CartPole-v1", 475), ("Pendulum-v1", -300), ("MountainCarContinuous-v0", 90)]
+)
+def test_presets_learn(tmp_path, env, least):
+    assert mean_return(tmp_path, env, None, preset=True) > least
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"projection": False, "hidden": ()},
+        {"whitening": False},
+        {"hidden": ()},
+        {"policy": "recurrent", "hidden": 16},
+        {"population": 32, "group_size": 32},
+        {"bank": "torch", "hidden": 16},
+    ],
+    ids=str,
+)
+def test_variants_learn(tmp_path, settings):
+    assert mean_return(tmp_path, "CartPole-v1", 20_000, **settings) > 100
+
+
+class PayAtEnd(gym.Wrapper):
+    def reset(self, **options):
+        self.owed = 0.0
+        return self.env.reset(**options)
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self.owed += reward
+        return observation, self.owed * (terminated or truncated), terminated, truncated, info
+
+
+def test_learns_from_pay_at_the_end(tmp_path):
+    assert mean_return(tmp_path, "CartPole-v1", 40_000, wrappers=[PayAtEnd]) > 200
+
+
+class Bandit(gym.Env):
+    observation_space, action_space = gym.spaces.Discrete(1), gym.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, -abs(float(action[0]) - 0.5), True, False, {}
+
+
+@pytest.mark.parametrize("credit", ["advantage", "own", "paper"])
+def test_learns_one_step_episodes(tmp_path, credit):
+    assert mean_return(tmp_path, Bandit, 15_000, credit=credit) > -0.1
