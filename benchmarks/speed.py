@@ -65,14 +65,16 @@ def compiled() -> str:
 @section
 def bare() -> str:
     rows, cores = [], all_cores()
-    for env, steps in (("LunarLander-v3", 200_000), ("BipedalWalker-v3", 120_000), ("HalfCheetah-v5", 200_000)):
-        row = [env]
-        for algo in ("es", "gres", "gres-plus"):
-            theirs = bare_loop.bare_rate(env, bare_loop.record(algo, env, {}, steps), cores)
-            ours = rate(algo, env, steps=steps, preset=False, workers=cores)
-            row.append(f"{count(ours)} of {count(theirs)} (**{ours / theirs:.0%}**)")
-        rows.append(row)
-    return markdown(["steps/s, ours of the bare loop's", "`es`", "`gres`", "`gres-plus`"], rows)
+    wide = {"es": {"population": 64}, "gres": {"population": 256}, "gres-plus": {"population": 512}}
+    for env, steps in (("LunarLander-v3", 130_000), ("BipedalWalker-v3", 105_000), ("HalfCheetah-v5", 130_000)):
+        for name, settings in (("default", {algo: {} for algo in wide}), ("64", wide)):
+            row = [env, name]
+            for algo in wide:
+                theirs = bare_loop.bare_rate(env, bare_loop.record(algo, env, settings[algo], steps), cores)
+                ours = rate(algo, env, settings[algo], steps=steps, preset=False, workers=cores)
+                row.append(f"{count(ours)} of {count(theirs)} (**{ours / theirs:.0%}**)")
+            rows.append(row)
+    return markdown(["steps/s, ours of the bare loop's", "groups", "`es`", "`gres`", "`gres-plus`"], rows)
 
 
 @section

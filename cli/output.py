@@ -7,8 +7,9 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from rich import box, progress
 from rich.console import Console
@@ -42,18 +43,22 @@ class Output:
     def _say(self, text: str, style: str | None = None) -> None:
         self._console.print(text, style=style, soft_wrap=True)
 
-    def _table(self, headings: list[str], lines: list[list[str]], numeric: bool = True) -> None:
-        grid = Table(
-            box=box.SIMPLE_HEAD if self._console.is_terminal else None,
-            pad_edge=False,
-            show_edge=False,
-            collapse_padding=numeric and self._console.is_terminal,
-        )
+    def _table(self, headings: list[str], lines: list[list[str]], justify: Literal["left", "right"] = "left") -> None:
+        grid = Table(box=box.SIMPLE_HEAD if self._console.is_terminal else None, pad_edge=False, show_edge=False)
         for index, heading in enumerate(headings):
-            grid.add_column(Text(heading), justify="right" if index and numeric else "left", overflow="fold")
+            grid.add_column(Text(heading), justify=justify if index else "left", overflow="fold", no_wrap=not index)
         for line in lines:
             grid.add_row(*map(Text, line))
         self._console.print(grid)
+
+    def _figures(self, headings: list[str], lines: list[list[str]]) -> None:
+        """A table of numbers. What is too wide for the terminal goes into another below, so that no number is split."""
+        widths = [max(map(len, column)) for column in zip(headings, *lines, strict=True)]
+        fitting = max(2, sum(width - 3 <= self._console.width for width in accumulate(x + 3 for x in widths)))
+        self._table(headings[:fitting], [line[:fitting] for line in lines], "right")
+        if headings[fitting:]:
+            self._say("")
+            self._figures([headings[0], *headings[fitting:]], [[line[0], *line[fitting:]] for line in lines])
 
     @contextmanager
     def training(self) -> Iterator[Callable[[Any], None]]:
@@ -108,6 +113,8 @@ class Output:
             figure.draw(figure.signal(steps, returns, marker="braille").lines())
             ticks = [steps[-1] * quarter / 4 for quarter in range(1, 5)]
             figure.ruler("x").ticks(ticks, [count(tick) for tick in ticks])
+            ticks = [min(returns) + (max(returns) - min(returns)) * quarter / 4 for quarter in range(5)]
+            figure.ruler("y").ticks(ticks, [number(tick) for tick in ticks])
             figure.title("return of training episodes, by step")
             figure.show()
 
@@ -152,10 +159,10 @@ class Output:
             return
         for env, rows in comparison.tasks.items():
             self._say(f"\n{caption(env, rows)}", "bold")
-            self._table(*table(rows))
+            self._figures(*table(rows))
         if aggregate := comparison.aggregate():
             self._say("\nAll tasks, each scaled from its worst run (0) to its best (1)", "bold")
-            self._table(["algorithm", "IQM [95%]"], [[x.name, with_interval(x.iqm, x.interval)] for x in aggregate])
+            self._figures(["algorithm", "IQM [95%]"], [[x.name, with_interval(x.iqm, x.interval)] for x in aggregate])
         self._say("\n" + "\n".join(comparison.verdicts()), "bold")
         self._say(f"report, curves and rows: {comparison.dir / 'report.html'}")
 
@@ -183,23 +190,17 @@ class Output:
             lines = [
                 [x["name"], x["summary"], f"{len(x['presets'])} tasks" if x["presets"] else "none"] for x in algorithms
             ]
-            self._table(["algorithm", "what it is", "presets"], lines, numeric=False)
+            self._table(["algorithm", "what it is", "presets"], lines)
             self._say("\nFor one's settings and presets: gres-gym list NAME")
             return
         (algo,) = algorithms
         self._say(f"{algo['name']}: {algo['summary']}\n", "bold")
         self._table(
-            ["setting", "default", "meaning"],
-            [[name, x["default"], x["help"]] for name, x in algo["settings"].items()],
-            numeric=False,
+            ["setting", "default", "meaning"], [[name, x["default"], x["help"]] for name, x in algo["settings"].items()]
         )
         if algo["presets"]:
             self._say("")
-            self._table(
-                ["preset", "values"],
-                [[env, _pairs(values)] for env, values in algo["presets"].items()],
-                numeric=False,
-            )
+            self._table(["preset", "values"], [[env, _pairs(values)] for env, values in algo["presets"].items()])
 
 
 def _score(score: Any) -> str:

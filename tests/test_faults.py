@@ -201,6 +201,12 @@ def test_a_vector_env_drops_bad_episodes_too(train, algo, what):
     assert (run.dropped_episodes > 0, run.mean_return) == (True, 8)
 
 
+def test_weights_that_overflow_are_never_saved(train):
+    with np.errstate(all="ignore"), pytest.raises(GresError, match="no longer finite"):
+        train("fd", "Pendulum-v1", optimiser="sgd", learning_rate=1e38, out="run", checkpoint_seconds=0)
+    assert not Path("run/policy.safetensors").exists() or np.isfinite(load("run").parameters).all()
+
+
 def test_an_env_that_raises_shows_its_own_traceback(cli):
     Path("fuse").touch()
     message = cli("train --env toys:Failing-v0 --env-kwarg how=raise --env-kwarg fuse=fuse", code=1).stderr

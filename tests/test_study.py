@@ -216,6 +216,13 @@ def test_a_config_saved_on_windows_reads_the_same(saved):
     assert read_config(Path("a.toml")) == ({"sigma": 0.3}, None, "es", None)
 
 
+@pytest.mark.parametrize(("text", "message"), [('algo = ""', "algo = ''"), ("sigma: 1", "line 1"), ("[es]", "table")])
+def test_a_config_that_cannot_be_meant_names_the_cause(text, message):
+    Path("a.toml").write_text(text)
+    with pytest.raises(GresError, match=message):
+        read_config(Path("a.toml"))
+
+
 def test_tensorboard_gets_stable_baselines3s_tags_and_a_callback_can_stop_a_run(train):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

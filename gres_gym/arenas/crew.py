@@ -6,6 +6,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
@@ -92,8 +93,10 @@ def follow_parent(parent: int) -> None:
     threadpool_limits(1)
 
     def watch() -> None:
-        while psutil.Process().ppid() == parent and psutil.pid_exists(parent):
-            time.sleep(0.3)
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(parent)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.3)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
@@ -107,13 +110,9 @@ def _serve(connection: Any, setup: bytes, parent: int) -> None:
         while (call := connection.recv()) is not None:
             connection.send([host.handle(call)])
         host.close()
-    except (EOFError, BrokenPipeError, ConnectionResetError):
-        if psutil.Process().ppid() == parent:  # Then it was the env's own connection that broke.
-            connection.send(worker_failure())
-    except GresError as error:
-        connection.send(error)
-    except Exception:
-        connection.send(worker_failure())
+    except Exception as error:
+        with suppress(OSError):  # If it is the parent that has gone, there is no one to tell.
+            connection.send(error if isinstance(error, GresError) else worker_failure())
 
 
 def worker_failure() -> EnvError:

@@ -1,5 +1,8 @@
 """The arena for any Gymnasium env: it deals groups out to lanes, and lanes out to a crew."""
 
+from functools import cache
+from typing import Any
+
 import numpy as np
 
 from gres_gym.arenas.crew import Call, Crew
@@ -22,23 +25,29 @@ class GymnasiumArena:
         self._block, self._wave = (1, _NUMBA_WAVE) if on_numba else (TORCH_WAVE, TORCH_WAVE)
         self._open: dict[int, OpenEpisode] = {}
         self._abandoned: set[int] = set()
+        self._shares = cache(self._deal)
         self.masked = False
 
-    def _owner(self, lane: int) -> int:
+    def _owner(self, lane: Any) -> Any:
         return lane // self._block % self._crew.size
 
-    def play(self, plan: Plan, scaling: Scaling, limit: int) -> Trace:
-        groups = plan.population.groups
-        lanes = np.arange(groups) % (self._lanes if plan.schedule is None else groups)
-        owners, calls, dealt = lanes // self._block % self._crew.size, {}, []
+    def _deal(self, groups: int, streaming: bool) -> dict[int, list[tuple[np.ndarray, list[int]]]]:
+        """Each worker's waves: their groups, and the lane of each."""
+        lanes = np.arange(groups) % (groups if streaming else self._lanes)
+        owners, shares = self._owner(lanes), {}
         for worker in np.unique(owners).tolist():
             own = np.flatnonzero(owners == worker)
             width = min(self._wave, len(np.unique(lanes[own])))
-            batches = [own[first : first + width] for first in range(0, len(own), width)]
-            waves = [Wave(plan.subset(batch), lanes[batch].tolist()) for batch in batches]
+            shares[worker] = [(x, lanes[x].tolist()) for x in np.split(own, range(width, len(own), width))]
+        return shares
+
+    def play(self, plan: Plan, scaling: Scaling, limit: int) -> Trace:
+        calls, dealt = {}, []
+        for worker, share in self._shares(plan.population.groups, plan.schedule is not None).items():
+            waves = [Wave(plan.subset(groups), lanes) for groups, lanes in share]
             abandoned = [lane for lane in self._abandoned if self._owner(lane) == worker]
             calls[worker] = Call(self._role, "play", (waves, scaling, limit, abandoned))
-            dealt += batches
+            dealt += [groups for groups, _ in share]
         results = [played for reply in self._crew.run(calls, self.catch_up) for played in reply]
         self._abandoned = set()
         for batch, played in zip(dealt, results, strict=True):

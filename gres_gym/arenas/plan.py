@@ -119,7 +119,8 @@ class Trace(_Arrays):
         sound = xp.isfinite(xp.sum(self.scores, axis=-1) + xp.sum(self.sums[:, :, 1], axis=-1))
         if self.record is None:
             return sound
-        return sound & xp.all(xp.isfinite(self.record.next_observations), axis=(1, 2))[:, None]
+        recorded = xp.isfinite(self.record.next_observations) & xp.isfinite(self.record.rewards)[..., None]
+        return sound & xp.all(recorded, axis=(1, 2))[:, None]
 
     def keep(self, sound: Array) -> "Trace":
         """This trace as if the other episodes had not been played."""

@@ -12,6 +12,7 @@ from gres_gym.arenas.gymnasium import TRAINING_LANES, GymnasiumArena
 from gres_gym.arenas.plan import Arena, Steps
 from gres_gym.arenas.vector import VectorArena
 from gres_gym.arrays import namespace, on_device, to_numpy
+from gres_gym.errors import GresError
 from gres_gym.methods.base import Method, Problem
 from gres_gym.policy.observations import Normaliser, Scaling
 from gres_gym.policy.policy import Policy
@@ -94,6 +95,8 @@ class Evolution(Stateful):
             trace = trace.keep(sound)
             played = int(trace.steps.sum())
         self.method.learn(plan, trace, scaling)
+        if not xp.isfinite(self.method.parent).all():
+            raise GresError("the weights are no longer finite, so this step is not kept; use a smaller learning_rate")
         self.normaliser.add(played, xp.sum(trace.sums, axis=(0, 1)))
         if trace.record is None:
             return Advance(self.last_steps, plan.seeds.size - dropped, float(trace.scores.sum()), played, dropped)

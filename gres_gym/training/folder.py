@@ -22,6 +22,7 @@ from gres_gym.storage import PARTIAL, read_json, read_tensors, write_atomically,
 from gres_gym.training.record import Run
 
 _LOCK = ".lock"
+_RESUME_HINT = "what was saved is kept; go on with: gres-gym resume "
 _PACKAGES = ("gres-gym", "gymnasium", "numpy", "numba", "torch", "stable-baselines3")
 
 
@@ -72,8 +73,11 @@ def claim(path: Path, must_be_empty: bool) -> Iterator[None]:
         check_empty()
         yield
     except BaseException as error:
-        if any((path / name).is_file() for name in ("run.json", "compare.json")) and not isinstance(error, FolderError):
-            error.__notes__ = [f"what was saved is kept; go on with: gres-gym resume {shlex.quote(str(path))}"]
+        is_resumable = any((path / name).is_file() for name in ("run.json", "compare.json"))
+        if is_resumable and not isinstance(error, FolderError):
+            # A comparison's hint replaces that of the run inside it.
+            notes = [note for note in getattr(error, "__notes__", ()) if not note.startswith(_RESUME_HINT)]
+            error.__notes__ = [*notes, _RESUME_HINT + shlex.quote(str(path))]
         raise
     finally:
         lock.release()

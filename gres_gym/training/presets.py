@@ -29,6 +29,8 @@ def read_config(path: Path) -> Config:
     for name, value in values.items():
         if isinstance(value, dict):
             raise UsageError(f"{path} has the table [{name}]; put settings at the top level, one file an algorithm")
+        if name in ("algo", "env") and not (isinstance(value, str) and value):
+            raise UsageError(f"{path} has {name} = {value!r}; give a name in quotes, or drop the line")
     steps, algo, env = (values.pop(name, None) for name in ("steps", "algo", "env"))
     return Config(values, steps, algo, env)
 
