@@ -31,32 +31,21 @@ _ENV_HELP = "A Gymnasium id, or module:Env-v0 to import the module that register
 Folder = Annotated[Path, Argument(metavar="DIR", help="A run folder.", show_default=False)]
 Algo = Annotated[
     str | None,
-    _option(
-        "--algo",
-        help="A name from `gres-gym list`, or module:Class.",
-        metavar="NAME",
-        autocompletion=_algorithms,
-    ),
+    _option("--algo", help="A name from `gres-gym list`, or module:Class.", metavar="NAME", autocompletion=_algorithms),
 ]
 Env = Annotated[str | None, _option("--env", help=_ENV_HELP, metavar="ID", autocompletion=_env_ids)]
 Envs = Annotated[
     list[str] | None, _option("--env", help=f"{_ENV_HELP} Repeatable.", metavar="ID", autocompletion=_env_ids)
 ]
 Steps = Annotated[
-    str | None,
-    _option("--steps", help="The most training steps: 200000, 200k or 2e5.", panel=_BUDGET, metavar="N"),
+    str | None, _option("--steps", help="The most training steps: 200000, 200k or 2e5.", panel=_BUDGET, metavar="N")
 ]
 Seconds = Annotated[
     float | None, _option("--seconds", help="The most seconds of training.", panel=_BUDGET, metavar="S")
 ]
 Target = Annotated[
     float | None,
-    _option(
-        "--target",
-        help="Stop once 100 fresh episodes confirm this mean return.",
-        panel=_BUDGET,
-        metavar="RETURN",
-    ),
+    _option("--target", help="Stop once 100 fresh episodes confirm this mean return.", panel=_BUDGET, metavar="RETURN"),
 ]
 Threshold = Annotated[
     float | None,
@@ -73,8 +62,7 @@ Set = Annotated[
     _option("--set", help="A setting; see `gres-gym list ALGO`. Repeatable.", panel=_SETTINGS, metavar="KEY=VALUE"),
 ]
 Config = Annotated[
-    Path | None,
-    _option("--config", help="A TOML file of settings, as `tune` writes.", panel=_SETTINGS, metavar="FILE"),
+    Path | None, _option("--config", help="A TOML file of settings, as `tune` writes.", panel=_SETTINGS, metavar="FILE")
 ]
 Configs = Annotated[
     list[Path] | None,
@@ -112,18 +100,12 @@ Cores = Annotated[
     _option("--cores", help="Cores to spread the runs over. Default: all.", panel=_WHERE, metavar="N", min=1),
 ]
 Backend = Annotated[
-    str,
-    _option("--backend", help="auto (default), gymnasium, compiled or ray.", panel=_WHERE, metavar="NAME"),
+    str, _option("--backend", help="auto (default), gymnasium, compiled or ray.", panel=_WHERE, metavar="NAME")
 ]
 Device = Annotated[str | None, _option("--device", help="auto (default), cpu or cuda.", panel=_WHERE, metavar="NAME")]
 Address = Annotated[
     str | None,
-    _option(
-        "--address",
-        help="The Ray cluster to join. Default: start one here.",
-        panel=_WHERE,
-        metavar="HOST:PORT",
-    ),
+    _option("--address", help="The Ray cluster to join. Default: start one here.", panel=_WHERE, metavar="HOST:PORT"),
 ]
 Out = Annotated[
     Path | None,

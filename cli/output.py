@@ -79,10 +79,7 @@ class Output:
             nonlocal due, first
             if (clock := time.monotonic()) < due:
                 return
-            due, first = (
-                clock + (_REDRAW_SECONDS if is_live else _PLAIN_LINE_SECONDS),
-                first or (clock, now.fraction),
-            )
+            due, first = (clock + (_REDRAW_SECONDS if is_live else _PLAIN_LINE_SECONDS), first or (clock, now.fraction))
             returns = [x for x in (now.eval_return, now.train_return) if x is not None]
             parts = [f"{count(now.steps)} steps", f"{count(now.steps / now.train_seconds)} steps/s"]
             parts += [f"return {number(returns[0])}"] if returns else []
@@ -136,8 +133,7 @@ class Output:
             self._say(f"stopped on a confirmed return of {run.threshold:g}")
         if run.dropped_episodes:
             self._say(
-                f"{run.dropped_episodes:,} episodes were dropped for NaN or infinite rewards or observations",
-                "yellow",
+                f"{run.dropped_episodes:,} episodes were dropped for NaN or infinite rewards or observations", "yellow"
             )
         self._say(f"saved in {run.dir}")
 

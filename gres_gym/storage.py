@@ -80,10 +80,8 @@ def read_tensors(path: Path) -> tuple[dict[str, Any], State]:
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             names = file.keys()
-            tensors, text = (
-                {name: file.get_tensor(name) for name in names},
-                (file.metadata() or {}).get("gres-gym", ""),
-            )
+            tensors = {name: file.get_tensor(name) for name in names}
+            text = (file.metadata() or {}).get("gres-gym", "")
     except (safetensors.SafetensorError, TypeError) as error:
         raise _damaged(path, "is cut off, or is not a gres-gym file") from error
     return _unsealed(path, text, tensors), tensors

@@ -148,11 +148,7 @@ def play(
                         lanes[SUMS + index, lane] = 0
                     for index in range(memory.shape[1]):
                         memory[lane, index] = memories[job, index]
-                    counters[JOB, lane], counters[CLOCK, lane], counters[BORN, lane] = (
-                        job,
-                        now,
-                        now - ages[job],
-                    )
+                    counters[JOB, lane], counters[CLOCK, lane], counters[BORN, lane] = (job, now, now - ages[job])
                 began = counters[CLOCK, lane]
                 turn = (now - began) // turn_length
                 seats[lane], earned[lane] = lane * size + order[job, turn], 0

@@ -90,10 +90,7 @@ class Lanes:
         for plan, numbers in waves:
             lanes, size = [self._lane(number) for number in numbers], plan.population.group_size
             for lane in lanes:
-                if not lane.turns or (lane.turns.group_size, lane.turns.turn_length) != (
-                    size,
-                    plan.turn_length,
-                ):
+                if not lane.turns or (lane.turns.group_size, lane.turns.turn_length) != (size, plan.turn_length):
                     lane.turns = GroupTurnEnv(lane.env, size, plan.turn_length)
             self._bank.load(plan.population, scaling)
             trace, masked, episodes = Trace.blank(plan, self._architecture.observations.size), False, []
@@ -109,11 +106,9 @@ class Lanes:
         steps, actions = 0, self._architecture.actions
         for number, episode in episodes.items():
             lane = self._lane(number)
-            (observation, info), lane.seed, lane.memory = (
-                lane.env.reset(seed=episode.seed),
-                episode.seed,
-                episode.memory,
-            )
+            observation, info = lane.env.reset(seed=episode.seed)
+            lane.seed = episode.seed
+            lane.memory = episode.memory
             for values, action in zip(episode.actions, actions.each(episode.actions), strict=True):
                 if "action_mask" in info and not actions.permits(values, info["action_mask"]):
                     break
@@ -123,10 +118,7 @@ class Lanes:
                 if terminated or truncated:  # The env does not repeat from its seed, so start afresh.
                     lane.seed = None
                     break
-            lane.observation, lane.bias = (
-                np.array(observation),
-                mask_bias(actions.allowed(info.get("action_mask"))),
-            )
+            lane.observation, lane.bias = (np.array(observation), mask_bias(actions.allowed(info.get("action_mask"))))
         return steps
 
     def close(self) -> None:
@@ -138,13 +130,8 @@ class _Play:
     """One wave's episode, or its stretch of streaming."""
 
     def __init__(self, architecture: Architecture, plan: Plan, episode: int, lanes: list[_Lane], limit: int) -> None:
-        self.codec, self.plan, self.episode, self.lanes, self.limit = (
-            architecture.actions,
-            plan,
-            episode,
-            lanes,
-            limit,
-        )
+        self.plan, self.episode, self.lanes, self.limit = plan, episode, lanes, limit
+        self.codec = architecture.actions
         count, features, memory = len(lanes), architecture.observations.size, architecture.network.memory
         self.envs: list[Any] = [lane.turns for lane in lanes]
         self.seeds = plan.seeds[:, episode]
@@ -179,11 +166,9 @@ class _Play:
             if self.plan.schedule is not None:
                 env.follow([*self.plan.schedule[index].tolist(), 0])
             if self.streaming and lane.seed is not None:
-                self.observations[index], self.memory[index], self.bias[index] = (
-                    lane.observation,
-                    lane.memory,
-                    lane.bias,
-                )
+                self.observations[index] = lane.observation
+                self.memory[index] = lane.memory
+                self.bias[index] = lane.bias
             else:
                 self.reset(index, 0)
             self.seats[index] = index * env.group_size + env.member
@@ -198,12 +183,7 @@ class _Play:
         self.start()
         # The loop over lanes is all that stands between us and the bare env, so it reads only locals.
         live = [(index, env.step, index * env.group_size) for index, env in enumerate(self.envs)]
-        seat_of, each, streaming, noise = (
-            seats.data,
-            self.codec.each,
-            self.streaming,
-            self.plan.action_noise,
-        )
+        seat_of, each, streaming, noise = (seats.data, self.codec.each, self.streaming, self.plan.action_noise)
         keep_reward = self.rewards.append if streaming else id
         for step in range(self.limit):
             bias = self.bias if self.masked else None
@@ -245,11 +225,7 @@ class _Play:
         trace.record = Steps(*by_group, *self.endings, np.ones(rewards.T.shape, bool))  # type: ignore[call-arg]
         episodes = []
         for index, lane in enumerate(self.lanes):
-            lane.observation, lane.memory, lane.bias = (
-                self.observations[index],
-                self.memory[index],
-                self.bias[index],
-            )
+            lane.observation, lane.memory, lane.bias = (self.observations[index], self.memory[index], self.bias[index])
             actions = self.actions[self.began.get(index, 0) :, index]
             episodes.append((index in self.began, OpenEpisode(lane.seed or 0, actions, lane.memory)))
         return episodes

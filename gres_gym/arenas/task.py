@@ -10,13 +10,7 @@ from typing import Any, SupportsFloat, TypeAlias
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.envs.registration import (
-    EnvSpec,
-    find_highest_version,
-    get_env_id,
-    load_env_creator,
-    parse_env_id,
-)
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator, parse_env_id
 from gymnasium.vector import VectorEnv
 
 from gres_gym.errors import UsageError, unknown
@@ -127,11 +121,7 @@ class Task:
     """An env as the user asked for it, and what one look at it shows."""
 
     def __init__(
-        self,
-        source: EnvSource,
-        kwargs: Mapping[str, Any],
-        wrappers: Sequence[WrapperSource],
-        episode_cap: int,
+        self, source: EnvSource, kwargs: Mapping[str, Any], wrappers: Sequence[WrapperSource], episode_cap: int
     ) -> None:
         is_instance = isinstance(source, gym.Env | VectorEnv)
         if is_instance and kwargs:
@@ -154,10 +144,7 @@ class Task:
         self.render_modes = env.metadata.get("render_modes", ())
         self._is_ours = not is_instance
         if self.time_limit is None and not self.vector:
-            self.make, env = (
-                replace(self.make, episode_cap=episode_cap),
-                gym.wrappers.TimeLimit(env, episode_cap),
-            )
+            self.make, env = (replace(self.make, episode_cap=episode_cap), gym.wrappers.TimeLimit(env, episode_cap))
         self.live = LiveEnv(env) if is_instance and not self.vector else None
         if self.live:
             self.make = EnvMaker(self.live, {}, [])

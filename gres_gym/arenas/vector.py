@@ -23,12 +23,7 @@ def _book(totals: tuple[Array, ...], observations: Array, playing: Array, at_tur
     acting = at_turn & counted[:, None]
     seen = xp.astype(xp.where(counted[:, None], observations, 0.0), xp.float64)
     scores = scores + xp.where(acting, step.rewards[:, None], 0.0)
-    return (
-        scores,
-        steps + acting,
-        sums + xp.stack([seen, seen * seen], axis=1),
-        idle + (step.acted & ~playing),
-    )
+    return (scores, steps + acting, sums + xp.stack([seen, seen * seen], axis=1), idle + (step.acted & ~playing))
 
 
 class VectorArena:
@@ -91,11 +86,7 @@ class VectorArena:
             if step % turn_length == 0:
                 turn = step // turn_length
                 seats, at_turn = first_seats + order[turn], members[turn, :, None] == everyone
-            observations, bias, remembered = (
-                batch.observations,
-                batch.bias,
-                memory * 1 if streaming else memory,
-            )
+            observations, bias, remembered = (batch.observations, batch.bias, memory * 1 if streaming else memory)
             self.masked |= bias is not None
             if plan.action_noise:
                 bias = noise[:, step] * 1 if bias is None else bias + noise[:, step]

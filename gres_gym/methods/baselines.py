@@ -8,7 +8,8 @@ from gres_gym.arenas.task import Task
 from gres_gym.errors import UsageError
 from gres_gym.methods.settings import Count, NonNegative, Positive, Settings, Share, Widths
 from gres_gym.policy.architecture import Architecture
-from gres_gym.training.placement import Placement, check_memory, choose_device
+from gres_gym.training.memory import check_memory
+from gres_gym.training.placement import Placement, choose_device
 from gres_gym.training.request import Request
 
 if TYPE_CHECKING:

@@ -22,10 +22,4 @@ def describe(name: str) -> dict[str, Any]:
         if (preset := find_preset(name, env))
     }
     summary = (method.__doc__ or "").partition("\n")[0]
-    return {
-        "name": name,
-        "summary": summary,
-        "steps": method.default_steps,
-        "settings": settings,
-        "presets": presets,
-    }
+    return {"name": name, "summary": summary, "steps": method.default_steps, "settings": settings, "presets": presets}

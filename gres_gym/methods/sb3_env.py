@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from gres_gym.errors import UsageError
-from gres_gym.policy.actions import CENTRE, HIGH, LOW, OPTIONS, REACH, WHOLE, ActionCodec
+from gres_gym.policy.actions import CENTRE, LOW, OPTIONS, REACH, ActionCodec
 from gres_gym.policy.architecture import Architecture
 
 _WIDE = 1e6  # Stable-Baselines3 needs finite action bounds.
@@ -29,10 +29,7 @@ def action_units(actions: ActionCodec, rescale: bool) -> tuple[np.ndarray, np.nd
     centre, reach = np.zeros(actions.outputs), np.ones(actions.outputs)
     if not rescale:
         boxes = actions.slots[actions.slots[:, OPTIONS] == 0]
-        centre[~actions.is_choice], reach[~actions.is_choice] = (
-            boxes[:, CENTRE],
-            np.maximum(boxes[:, REACH], 1e-12),
-        )
+        centre[~actions.is_choice], reach[~actions.is_choice] = (boxes[:, CENTRE], np.maximum(boxes[:, REACH], 1e-12))
     return centre, reach
 
 
@@ -53,22 +50,10 @@ class BaselineEnv(gym.Wrapper):
             counts = slots[:, OPTIONS].astype(np.int64)
             self.action_space = gym.spaces.Discrete(counts[0]) if len(counts) == 1 else gym.spaces.MultiDiscrete(counts)
         else:
-            boxes, bounds = (
-                slots[slots[:, OPTIONS] == 0],
-                np.full((2, self._actions.outputs), [[-_WIDE], [_WIDE]]),
-            )
-            in_reaches = (boxes[:, [LOW, HIGH]].T - boxes[:, CENTRE]) / np.maximum(boxes[:, REACH], 1e-12)
-            bounds[:, ~self._actions.is_choice] = np.where(boxes[:, REACH] > 0, in_reaches, [[-1], [1]]).clip(
-                -_WIDE, _WIDE
-            )
-            self.action_space = gym.spaces.Box(*(self._centre + self._reach * bounds).astype(np.float32))
+            bounds = self._centre + self._reach * self._actions.output_limits().clip(-_WIDE, _WIDE)
+            self.action_space = gym.spaces.Box(*bounds.astype(np.float32))
         # The usual case needs no translation, and must not be slowed by one.
-        own = self.env.action_space
-        self._passes = (
-            own == self.action_space
-            and not slots[:, WHOLE].any()
-            and (self._chooses or not settings.rescale_actions or (slots[:, REACH] == 1).all())
-        )
+        self._passes = self.env.action_space == self.action_space
         self._return, self._length = 0.0, 0
 
     def _flat(self, observation: Any) -> np.ndarray:
@@ -81,15 +66,14 @@ class BaselineEnv(gym.Wrapper):
         self._last, self._return, self._length = np.zeros_like(flat) if self._spoiled else flat, 0.0, 0
         return self._last, {}
 
+    def _translated(self, action: Any) -> Any:
+        codec, row = self._actions, np.reshape(action, (1, -1))
+        if self._chooses:
+            return codec.each(row + codec.slots[:, LOW])[0]
+        return codec.each(codec.decide((row - self._centre) / self._reach, codec.slots))[0]
+
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        if not self._passes:
-            codec, action = self._actions, np.reshape(action, (1, -1))
-            values = (
-                action + codec.slots[:, LOW]
-                if self._chooses
-                else codec.decide((action - self._centre) / self._reach, codec.slots)
-            )
-            action = codec.each(values)[0]
+        action = action if self._passes else self._translated(action)
         observation, raw_reward, terminated, truncated, info = self.env.step(action)
         if "action_mask" in info:
             raise UsageError("the env gave an action mask, which Stable-Baselines3 cannot obey; use evolution")

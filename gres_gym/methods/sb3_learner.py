@@ -64,10 +64,7 @@ class BaselineLearner:
         }
         if architecture.kind == "cnn":
             shape = architecture.observations.space.shape
-            network |= {
-                "features_extractor_class": _ImageExtractor,
-                "features_extractor_kwargs": {"shape": shape},
-            }
+            network |= {"features_extractor_class": _ImageExtractor, "features_extractor_kwargs": {"shape": shape}}
         self._steps, self._rollout = 0, count * settings.n_steps
         arguments = settings.model_dump(exclude=_NOT_THE_MODELS)
         arguments["learning_rate"] = self._schedule(settings.learning_rate, settings.decay)
@@ -131,11 +128,9 @@ class BaselineLearner:
     def _start_from(self, policy: Policy) -> None:
         if self._settings.normalise:
             seen = self._env.obs_rms
-            seen.mean, seen.var, seen.count = (
-                policy.scaling.mean.astype(float),
-                policy.scaling.scale.astype(float) ** -2,
-                1e5,
-            )
+            seen.mean = policy.scaling.mean.astype(float)
+            seen.var = policy.scaling.scale.astype(float) ** -2
+            seen.count = 1e5
         elif policy.scaling.mean.any():
             raise UsageError("the policy to start from normalises its observations; add --set normalise=true")
         tensors = self._actor()

@@ -58,6 +58,15 @@ class ActionCodec:
         self.is_choice = np.repeat(self.slots[:, OPTIONS] > 0, widths)
         """For each output, whether it is one option of a choice."""
 
+    def output_limits(self) -> np.ndarray:
+        """The lowest and highest value of each output that still changes the action, shape (2, outputs)."""
+        limits = np.repeat([[-1e30], [1e30]], self.outputs, axis=1)
+        boxes = self.slots[self.slots[:, OPTIONS] == 0]
+        reach = boxes[:, REACH]
+        within = (boxes[:, [LOW, HIGH]].T - boxes[:, CENTRE]) / np.maximum(reach, 1e-30)
+        limits[:, ~self.is_choice] = np.where(reach > 0, within, [[-1], [1]])
+        return limits.clip(-1e30, 1e30).astype(np.float32)
+
     def decide(self, outputs: Array, slots: Array) -> Array:
         """Slot values, shape (batch, slots). `slots` is `self.slots` on the device of `outputs`."""
         xp = namespace(outputs)

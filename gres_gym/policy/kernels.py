@@ -220,12 +220,7 @@ def decide(slots: np.ndarray, outputs: np.ndarray, actions: np.ndarray) -> None:
     width = outputs.shape[1]
     for slot in range(len(slots)):
         first, options, whole = int(slots[slot, FIRST_OUTPUT]), int(slots[slot, OPTIONS]), slots[slot, WHOLE]
-        centre, reach, low, high = (
-            slots[slot, CENTRE],
-            slots[slot, REACH],
-            slots[slot, LOW],
-            slots[slot, HIGH],
-        )
+        centre, reach, low, high = (slots[slot, CENTRE], slots[slot, REACH], slots[slot, LOW], slots[slot, HIGH])
         for lane in range(len(outputs)):
             best, largest = 0, peek(outputs, lane * width + first)
             if options:
@@ -259,10 +254,7 @@ def act(
     for lane in range(len(seats)):
         if seats[lane] >= 0:
             for index in range(observations.shape[1]):
-                value, limit = (
-                    (observations[lane, index] - scaling[0, index]) * scaling[1, index],
-                    scaling[2, index],
-                )
+                value, limit = ((observations[lane, index] - scaling[0, index]) * scaling[1, index], scaling[2, index])
                 x[lane, index] = min(value if value > -limit else -limit, limit)
     forward(layout, pool, places, seats, x, work[1], memory, outputs)
     for lane in range(len(bias)):

@@ -24,10 +24,7 @@ class _Graph(torch.nn.Module):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.policy = policy
-        self.weights, self.slots = (
-            torch.tensor(policy.parameters),
-            torch.tensor(policy.architecture.actions.slots),
-        )
+        self.weights, self.slots = (torch.tensor(policy.parameters), torch.tensor(policy.architecture.actions.slots))
         self.scaling = policy.scaling._replace(
             mean=torch.tensor(policy.scaling.mean), scale=torch.tensor(policy.scaling.scale)
         )

@@ -81,11 +81,7 @@ class Policy:
         return nest(codec.space, iter(parts)), is_single
 
     def save(self, path: Path) -> None:
-        data = {
-            **self.architecture.describe(),
-            "observation_limit": self.scaling.limit,
-            "masked": self.masked,
-        }
+        data = {**self.architecture.describe(), "observation_limit": self.scaling.limit, "masked": self.masked}
         tensors = {
             "parameters": self.parameters,
             "observation_mean": self.scaling.mean,

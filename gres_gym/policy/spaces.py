@@ -62,13 +62,7 @@ def describe(space: Any) -> dict[str, Any]:
         return {"kind": "MultiBinary", "n": np.asarray(space.n).tolist()}
     if isinstance(space, spaces.Box):
         low, high = (_one_if_equal(bound) for bound in (space.low, space.high))
-        return {
-            "kind": "Box",
-            "dtype": str(space.dtype),
-            "shape": list(space.shape),
-            "low": low,
-            "high": high,
-        }
+        return {"kind": "Box", "dtype": str(space.dtype), "shape": list(space.shape), "low": low, "high": high}
     kind, count = ("Discrete", space.n) if isinstance(space, spaces.Discrete) else ("MultiDiscrete", space.nvec)
     return {"kind": kind, "dtype": str(space.dtype), "n": count.tolist(), "start": space.start.tolist()}
 

@@ -41,16 +41,7 @@ def _options(request: Mapping[str, Any]) -> list[str]:
 
 def train_command(request: Mapping[str, Any]) -> str:
     """With every setting spelled out, so that it does not depend on the presets of the day."""
-    words = [
-        "gres-gym",
-        "train",
-        "--algo",
-        request["algo"],
-        "--env",
-        request["env"],
-        "--seed",
-        str(request["seed"]),
-    ]
+    words = ["gres-gym", "train", "--algo", request["algo"], "--env", request["env"], "--seed", str(request["seed"])]
     return shlex.join(words + _options({**request, "preset": False}))
 
 

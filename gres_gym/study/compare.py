@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from gres_gym.arenas.task import EnvSource
 from gres_gym.errors import UsageError, unknown
 from gres_gym.methods import registry
+from gres_gym.methods.base import Method
 from gres_gym.methods.settings import CODE_SETTINGS, validate
 from gres_gym.storage import write_json
 from gres_gym.study.commands import compare_command, spelled
@@ -79,21 +80,12 @@ def _rows(
             varied, config = _own(algo, vary), _config_for(algo, env, envs, configs)
             for values in product(*map(_as_list, varied.values())):
                 chosen = dict(zip(varied, values, strict=True))
-                update = {
-                    "algo": algo,
-                    "env": env,
-                    "config": config,
-                    "settings": _own(algo, base.settings) | chosen,
-                }
-                request = base.model_copy(update=update)
-                spread = {"backend": "auto", "address": None} if base.backend == "ray" else {}
-                if base.backend == "compiled" and not hasattr(registry.find(algo), "ask"):
-                    request = request.model_copy(update={"backend": "gymnasium"})  # A baseline has no other.
-                with prepare(request.model_copy(update=spread | {"workers": base.workers or 1})) as job:
-                    where = {
-                        "device": "cuda" if job.placement.device == "cuda" else "cpu",
-                        "backend": request.backend,
-                    }
+                is_baseline = not issubclass(registry.find(algo), Method)
+                backend = "gymnasium" if is_baseline and base.backend == "compiled" else base.backend
+                update = {"algo": algo, "env": env, "config": config, "backend": backend, "workers": base.workers or 1}
+                request = base.model_copy(update=update | {"settings": _own(algo, base.settings) | chosen})
+                with prepare(request.on_one_node()) as job:
+                    where = {"device": "cuda" if job.placement.device == "cuda" else "cpu", "backend": backend}
                     resolved = job.request.model_copy(update=where)
                     task = task or task_name(job.task.name, resolved.stored())
                 task += f" #{len(tasks) + 1}" if task in tasks else ""

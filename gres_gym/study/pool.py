@@ -69,12 +69,8 @@ def _finish_remotely(packed: bytes) -> dict[str, bytes] | GresError:
 
 
 def _on_ray(ray: Any, works: Sequence[Work]) -> Iterator[Work]:
-    pending = {}
-    for work in works:
-        request = work.request.model_copy(update={"backend": "auto", "address": None})
-        pending[ray.remote(num_cpus=request.workers)(_finish_remotely).remote(_packed(Work(request, work.folder)))] = (
-            work
-        )
+    remote = ray.remote(num_cpus=works[0].request.workers if works else 1)(_finish_remotely)
+    pending = {remote.remote(_packed(Work(work.request.on_one_node(), work.folder))): work for work in works}
     while pending:
         ready = ray.wait(list(pending))[0][0]
         work, files = pending.pop(ready), ray.get(ready)

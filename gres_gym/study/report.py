@@ -75,12 +75,12 @@ def gather(path: Path) -> list[Entry]:
         if unfinished := sum(not RunFolder(run).finished for run, _ in listed):
             raise FolderError(f"{unfinished} runs of {path} have not finished; go on with: gres-gym resume {path}")
         return [_entry(run, cell["name"], cell["env"]) for run, cell in listed]
-    inside = (
-        []
-        if RunFolder(path).started
-        else [x for x in sorted(path.glob("*")) if RunFolder(x).started or (x / INDEX).is_file()]
-    )
-    return [entry for child in inside for entry in gather(child)] if inside else [_entry(path)]
+    if RunFolder(path).started:
+        return [_entry(path)]
+    inside = [child for child in sorted(path.glob("*")) if RunFolder(child).started or (child / INDEX).is_file()]
+    if not inside:
+        raise FolderError(f"{path} holds no runs; give run folders, comparisons, or folders of those")
+    return [entry for child in inside for entry in gather(child)]
 
 
 def report(*folders: Path | str, out: Path | str | None = None) -> Comparison:

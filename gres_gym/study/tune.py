@@ -48,8 +48,7 @@ def _score(run: Run, objective: str, budget: int) -> float:
 
 
 def _resolved(base: Request, settings: Mapping[str, Any]) -> Request:
-    spread = {"backend": "auto", "address": None} if base.backend == "ray" else {}
-    with prepare(base.model_copy(update=spread | {"settings": base.settings | dict(settings)})) as job:
+    with prepare(base.on_one_node().model_copy(update={"settings": base.settings | dict(settings)})) as job:
         return job.request.model_copy(update={"backend": base.backend})
 
 

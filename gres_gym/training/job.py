@@ -15,7 +15,8 @@ from gres_gym.methods.settings import CODE_SETTINGS, Settings, validate
 from gres_gym.policy.architecture import KINDS, Architecture
 from gres_gym.policy.policy import Policy
 from gres_gym.training.folder import RunFolder
-from gres_gym.training.placement import Placement, check_memory, memory_needs, place
+from gres_gym.training.memory import check_memory, memory_needs
+from gres_gym.training.placement import Placement, place
 from gres_gym.training.presets import Config, find_preset, read_config
 from gres_gym.training.request import Request, label
 
@@ -56,11 +57,7 @@ def _with_config(request: Request) -> tuple[Request, Config]:
     env = config.env if request.env is None else request.env
     if env is None:
         raise UsageError("no env was given; name one, such as --env Pendulum-v1")
-    named = {
-        "algo": request.algo or config.algo or DEFAULT_ALGO,
-        "env": env,
-        "steps": request.steps or config.steps,
-    }
+    named = {"algo": request.algo or config.algo or DEFAULT_ALGO, "env": env, "steps": request.steps or config.steps}
     return validate(Request, dict(request) | named), config
 
 

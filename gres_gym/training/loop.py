@@ -33,7 +33,7 @@ _CHECKPOINT_TIME_SHARE = 0.02
 def open_crew(job: Job) -> Crew:
     backend, device, workers, _ = job.placement
     is_evolution = issubclass(job.method, Method)
-    makers = {} if job.task.vector else {"training": job.task.make, "evaluation": job.eval_task.make}
+    makers = {"training": job.task.make, "evaluation": job.eval_task.make}
     setup = Setup(makers, job.architecture, device if backend != "compiled" and is_evolution else None)
     if backend == "ray":
         from gres_gym.arenas.cluster import RayCrew
@@ -167,12 +167,7 @@ class _Loop(Stateful):
         return self.earlier_seconds + perf_counter() - self._began
 
     def finish(self, stopped_by: str) -> Run:
-        request, settings, placement, judge = (
-            self._job.request,
-            self._job.settings,
-            self._job.placement,
-            self.judge,
-        )
+        request, settings, placement, judge = (self._job.request, self._job.settings, self._job.placement, self.judge)
         if self._job.task.vector:
             self._learner.restart_episodes()
         self._checkpoint()

@@ -44,34 +44,24 @@ class Request(BaseModel):
     wrappers: list[Any] = []
     workers: Count | None = None
     backend: Annotated[
-        Literal["auto", "gymnasium", "compiled", "ray"],
-        _one_of("backend", "auto", "gymnasium", "compiled", "ray"),
+        Literal["auto", "gymnasium", "compiled", "ray"], _one_of("backend", "auto", "gymnasium", "compiled", "ray")
     ] = "auto"
     device: Annotated[Literal["auto", "cpu", "cuda"], _one_of("device", "auto", "cpu", "cuda")] = "auto"
     address: str | None = None
     init: Path | None = None
     tensorboard: bool = False
 
+    def on_one_node(self) -> "Request":
+        """Where Ray spreads whole runs, each is an ordinary run on its node."""
+        return self.model_copy(update={"backend": "auto", "address": None}) if self.backend == "ray" else self
+
     def stored(self) -> dict[str, Any]:
         """This request as JSON data. The user's code becomes a label, listed under `needs`."""
         data = self.model_dump(
-            exclude={
-                "config",
-                "address",
-                "algo",
-                "env",
-                "wrappers",
-                "env_kwargs",
-                "eval_env_kwargs",
-                "settings",
-            },
+            exclude={"config", "address", "algo", "env", "wrappers", "env_kwargs", "eval_env_kwargs", "settings"},
             mode="json",
         )
-        data |= {
-            "algo": label(self.algo),
-            "env": label(self.env),
-            "wrappers": [label(w) for w in self.wrappers],
-        }
+        data |= {"algo": label(self.algo), "env": label(self.env), "wrappers": [label(w) for w in self.wrappers]}
         data["settings"] = {name: label(x) if callable(x) else x for name, x in self.settings.items()}
         data["needs"] = []
         for name in ("env_kwargs", "eval_env_kwargs"):
