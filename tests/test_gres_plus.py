@@ -81,7 +81,7 @@ def advantages(reward_scale=1.0, reward_offset=0.0, observation_offset=0.0, feat
         walk = rng.normal(size=(4, 33, features)).cumsum(axis=1).astype(np.float32)
         seen, rewards = walk + observation_offset, reward_scale * walk[:, 1:, 0] + reward_offset
         record = Steps(seen[:, :-1], seen[:, 1:], walk[:, 1:, :0], rewards, never, never, ~never)
-        scores = scorer.score(record, 10**6, 0.0, rng)
+        scores = scorer.score(record, 0.0, 0.0, rng)
     return scores
 
 

@@ -12,7 +12,7 @@ from gres_gym.arenas.plan import Steps
 from gres_gym.arrays import Array, like, namespace
 from gres_gym.methods.critic import BATCH, Critic, Transitions
 from gres_gym.methods.replay import Replay, take_rows
-from gres_gym.methods.settings import Count, EvolutionSettings, Momentum, NonNegative, Positive, Share
+from gres_gym.methods.settings import Count, EvolutionSettings, Momentum, Positive, Share
 from gres_gym.policy.observations import Normaliser, Scaling
 from gres_gym.state import Stateful
 
@@ -20,7 +20,6 @@ MOST_INPUTS = 128
 """Wider observations reach the critic through a fixed random projection."""
 _LOOKAHEAD = 8
 """The steps of real reward in each of the critic's targets."""
-_CURIOUS_STEPS = 10_000
 
 
 class CriticSettings(EvolutionSettings):
@@ -32,10 +31,6 @@ class CriticSettings(EvolutionSettings):
     """Remembered steps that the critic trains on for each new one."""
     critic_memory: Count = 3000
     """The steps that the critic remembers; at least one generation's."""
-    boldness: Share = 0.9
-    """The share of a survival bonus that is refunded when an episode terminates. It fades over decay_steps."""
-    curiosity: NonNegative = 0.5
-    """The weight of credit for moving away from the usual observations. It fades over 10,000 steps."""
 
 
 class _Horizon(NamedTuple):
@@ -115,7 +110,7 @@ class Advantages(Stateful):
         self.error = like(reference, np.zeros(1))
         """The root mean square of the last round's one-step errors."""
 
-    def score(self, record: Steps, steps_before: int, progress: float, rng: np.random.Generator) -> Array:
+    def score(self, record: Steps, boldness: float, curiosity: float, rng: np.random.Generator) -> Array:
         """Standardised advantages, shape (groups, steps). At least one step must be valid."""
         xp, settings, valid = namespace(record.rewards), self._settings, record.valid
         ended = record.terminated | record.truncated
@@ -124,7 +119,7 @@ class Advantages(Stateful):
         discount, trace_decay, memory = self._long if self.pays_at_end else self._usual
         stops = ended if self.pays_at_end else record.terminated  # A time limit that pays is a true end.
         goes_on, rewards = xp.astype(~ended, xp.float64), xp.astype(record.rewards, xp.float64) + settings.reward_shift
-        refund = settings.boldness * (1 - progress) * self._survival_bonus(rewards, goes_on) / (1 - discount)
+        refund = boldness * self._survival_bonus(rewards, goes_on) / (1 - discount)
         steps = Transitions(
             *self._inputs(record, goes_on), rewards + refund * stops, discount * xp.astype(~stops, xp.float64)
         )
@@ -140,7 +135,6 @@ class Advantages(Stateful):
         carries = trace_decay * discount * goes_on
         # The floor keeps the rounding errors of a flat reward from passing as signal.
         advantages = standard_scores(discounted_sums(errors, carries), valid, 1e-5 * xp.mean(abs(rewards)))
-        curiosity = settings.curiosity * math.exp(-steps_before / _CURIOUS_STEPS)
         if curiosity > 0.01:
             outward = xp.sum(steps.ends[..., :-1] ** 2 - steps.starts[..., :-1] ** 2, axis=-1, dtype=xp.float64)
             advantages += curiosity * standard_scores(discounted_sums(centred(outward, valid), carries), valid)

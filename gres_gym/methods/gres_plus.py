@@ -21,6 +21,7 @@ from gres_gym.seeding import SEED_RANGE, TRAINING
 from gres_gym.turns.credit import credit_rule
 
 _CREDIT_LIMIT = 4.0
+_EARLY_STEPS = 10_000
 _HIDDEN_PACE = 0.6
 """Hidden layers step less far for their noise, as most of it never reaches the action."""
 
@@ -51,6 +52,12 @@ class GresPlusSettings(CriticSettings):
     """The share of the noise's variance that a whole group has in common, and that changes only slowly."""
     drift_steps: Count = 200
     """The steps for which a group's common noise lasts."""
+    boldness: Share = 0.9
+    """The share of a survival bonus that is refunded when an episode terminates. It fades over decay_steps."""
+    curiosity: NonNegative = 0.5
+    """The weight of early credit for moving away from the usual observations."""
+    early_noise: NonNegative = 1.0
+    """At first, sigma is larger by this many times itself. Like curiosity, this fades over about 10,000 steps."""
     credit: Literal["advantage", "paper", "own", "team"] = "advantage"
     """advantage asks a critic; the others share out the round's rewards as gres does."""
     projection: bool = True
@@ -101,8 +108,15 @@ class GresPlus(Method):
         return {"sigma": self._sigma, "learning_rate": self.rate, "td_error": float(self.advantages.error[0])}
 
     @property
+    def _earliness(self) -> float:
+        return math.exp(-self.steps / _EARLY_STEPS)
+
+    @property
     def _sigma(self) -> float:
-        return self.settings.sigma * (1 - self.settings.sigma_decay * self.progress)
+        settings = self.settings
+        return (
+            settings.sigma * (1 - settings.sigma_decay * self.progress) * (1 + settings.early_noise * self._earliness)
+        )
 
     def _group_noise(self, rng: np.random.Generator) -> Array:
         population = self.gaussian(rng, 1.0)
@@ -137,7 +151,8 @@ class GresPlus(Method):
         xp, settings = namespace(record.rewards), self.settings
         turns = (-1, settings.group_size, settings.turn_length)
         if settings.credit == "advantage":
-            credit = self.advantages.score(record, self.steps, self.progress, self._rng)
+            boldness, curiosity = settings.boldness * (1 - self.progress), settings.curiosity * self._earliness
+            credit = self.advantages.score(record, boldness, curiosity, self._rng)
         else:
             rewards = xp.astype(record.rewards, xp.float64) + settings.reward_shift
             fitness = credit_rule(settings.credit)(xp.sum(rewards.reshape(turns), axis=2))
