@@ -177,4 +177,4 @@ class Bandit(gym.Env):
 
 @pytest.mark.parametrize("credit", ["advantage", "own", "paper"])
 def test_learns_one_step_episodes(tmp_path, credit):
-    assert mean_return(tmp_path, Bandit, 15_000, credit=credit) > -0.1
+    assert mean_return(tmp_path, Bandit, 15_000, credit=credit, sigma=0.3) > -0.1

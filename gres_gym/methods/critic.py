@@ -83,7 +83,8 @@ class Critic(Stateful):
         centre = leaks @ starts / xp.sum(leaks)
         centred = starts - centre
         system = xp.astype(centred.T @ differences, xp.float64)
-        size = xp.sum(xp.var(starts[:BATCH], axis=0)) * len(starts) / WIDTH + 1e-9
+        # The floor stays above rounding errors where all inputs are alike.
+        size = xp.sum(xp.var(starts[:BATCH], axis=0)).clip(1e-3, None) * len(starts) / WIDTH
         identity = like(system, np.eye(WIDTH))
         wanted = xp.astype(errors @ centred, xp.float64) - _DECAY * size * self.head
         change = xp.astype(xp.linalg.solve(system + (_CAUTION + _DECAY) * size * identity, wanted), xp.float32)
