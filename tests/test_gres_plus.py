@@ -73,6 +73,16 @@ def test_critic_finds_the_values_of_a_markov_chain(rng):
     np.testing.assert_allclose(critic.values(states), expected, atol=0.02)
 
 
+def test_critic_stays_bounded_where_td_diverges(rng):
+    # Every step leads outward, to states that no step starts from.
+    critic = Critic(1, rng, CPU)
+    for _ in range(300):
+        starts = rng.normal(size=(256, 1)).astype(np.float32)
+        batch = Transitions(starts, 1.02 * starts, rng.normal(size=256) + starts[:, 0], np.full(256, 0.999))
+        critic.solve_head(batch)
+        assert critic.errors(batch).std() < 11 * batch.rewards.std()
+
+
 def advantages(reward_scale=1.0, reward_offset=0.0, observation_offset=0.0, features=3):
     """The third round's advantages on a random walk that never terminates."""
     rng, settings = np.random.default_rng(1), GresPlusSettings(population=16, group_size=4)

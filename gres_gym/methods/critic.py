@@ -21,6 +21,8 @@ _CAUTION = 0.03
 """How strongly the last layer is held to its previous weights."""
 _DECAY = 0.003
 """How strongly it is pulled to zero."""
+_WORST_ERROR = 10.0
+"""The most that the critic's errors may be, as a multiple of those of a constant."""
 
 
 class Transitions(NamedTuple):
@@ -89,7 +91,18 @@ class Critic(Stateful):
         wanted = xp.astype(errors @ centred, xp.float64) - _DECAY * size * self.head
         change = xp.astype(xp.linalg.solve(system + (_CAUTION + _DECAY) * size * identity, wanted), xp.float32)
         self.head = self.head + change
-        return starts @ self.head + settle_level()
+        errors = settle_level()
+        # TD can diverge where short episodes are cut off far from where they began. Then start again from zero.
+        if xp.var(errors) > _WORST_ERROR**2 * xp.var(batch.rewards + batch.discounts * self._flat_value(batch)):
+            self.head = xp.zeros_like(self.head)
+            errors = settle_level()
+        return starts @ self.head + errors
+
+    @staticmethod
+    def _flat_value(batch: Transitions) -> Array:
+        """The best value for a critic that cannot tell states apart."""
+        xp = namespace(batch.rewards)
+        return xp.sum(batch.rewards) / xp.sum(1 - batch.discounts)
 
     def gradient(self, inputs: Array, targets: Array) -> Array:
         """Of half the summed squared error, with respect to the body."""
