@@ -303,7 +303,7 @@ def test_a_run_is_saved_and_opened_without_pickle(train, algo, monkeypatch):
     assert resume(run.dir, steps=4096).steps > run.steps
 
 
-@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("format-*/*")), ids=str)
+@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("format-*/*")), ids=lambda path: path.name)
 def test_runs_of_every_released_format_still_open_whole(folder):
     shutil.copytree(folder, "run")
     stored = resume("run")

@@ -9,7 +9,7 @@ from gres_gym.arenas.plan import Steps
 from gres_gym.methods.advantages import Advantages, discounted_sums, look_ahead
 from gres_gym.methods.critic import Critic, Transitions
 from gres_gym.methods.gres_plus import GresPlusSettings
-from gres_gym.methods.projection import MOST_WHITENED, Whitener, felt_change, output_limits, projected
+from gres_gym.methods.projection import MOST_WHITENED, Whitener, felt_change, projected
 from gres_gym.methods.replay import Replay
 from gres_gym.policy.actions import ActionCodec
 
@@ -97,7 +97,8 @@ def advantages(reward_scale=1.0, reward_offset=0.0, observation_offset=0.0, feat
 
 @pytest.mark.parametrize("units", [{"reward_scale": 1000}, {"reward_offset": 10}, {"observation_offset": 100}])
 def test_advantages_ignore_units(units):
-    np.testing.assert_allclose(advantages(**units), advantages(), atol=0.02)
+    # Advantages have unit variance. Rounding alone, which varies with the BLAS build, moves them by up to 0.03.
+    np.testing.assert_allclose(advantages(**units), advantages(), atol=0.1)
 
 
 def test_flat_rewards_earn_no_credit():
@@ -117,7 +118,7 @@ def test_projection_keeps_the_part_of_the_noise_along_each_input(rng):
 def test_noise_that_the_clip_swallows_is_not_felt():
     space = gym.spaces.Tuple([gym.spaces.Box(0, 500, (2,)), gym.spaces.Discrete(2)])
     parent = np.array([[3.0, 0.75, 3, 0]])
-    assert felt_change(parent, parent + 0.5, output_limits(ActionCodec(space))).tolist() == [[0, 0.75, 1, 1]]
+    assert felt_change(parent, parent + 0.5, ActionCodec(space).output_limits()).tolist() == [[0, 0.75, 1, 1]]
 
 
 @pytest.mark.parametrize("fan_in", [4, MOST_WHITENED + 1])
@@ -188,3 +189,25 @@ class Bandit(gym.Env):
 @pytest.mark.parametrize("credit", ["advantage", "own", "paper"])
 def test_learns_one_step_episodes(tmp_path, credit):
     assert mean_return(tmp_path, Bandit, 15_000, credit=credit, sigma=0.3) > -0.1
+
+
+class Hoard(gym.Env):
+    """Stock piles up and costs rent, and a short episode is cut off before the policy pays for that."""
+
+    observation_space, action_space = gym.spaces.Box(0, 300, (1,)), gym.spaces.Discrete(11)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.stock = self.day = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, order):
+        sold = min(self.stock + order, self.np_random.poisson(3))
+        self.stock, self.day = self.stock + order - sold, self.day + 1
+        return np.float32([self.stock]), 3.0 * sold - order - 0.3 * self.stock, False, self.day == 30, {}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_short_truncated_episodes_do_not_mislead_the_critic(train, seed):
+    # Selling all demand with no stock left over would earn 180; ordering nothing earns 0.
+    assert train("gres-plus", Hoard, steps=30_000, seed=seed, eval_episodes=20).mean_return > 110

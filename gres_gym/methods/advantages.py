@@ -24,7 +24,7 @@ _LOOKAHEAD = 8
 
 class CriticSettings(EvolutionSettings):
     discount: Momentum = 0.997
-    """γ: what a reward is worth for each step that it comes later."""
+    """γ: what a reward is worth for each step that it comes later; at most 1 − 1 / (steps between truncations)."""
     trace_decay: Share = 0.82
     """The λ of generalised advantage estimation, for each step. Lower values trust the critic more."""
     critic_effort: Positive = 3.0
@@ -106,6 +106,7 @@ class Advantages(Stateful):
         self.ages = like(reference, np.zeros((settings.population // settings.group_size, 1)))
         self.pays_at_end = 1
         """1 until some reward comes before an episode's last step."""
+        self.steps = self.truncations = 0
         self.first_pay = like(reference, np.zeros(1))
         self.error = like(reference, np.zeros(1))
         """The root mean square of the last round's one-step errors."""
@@ -117,6 +118,11 @@ class Advantages(Stateful):
         if self.pays_at_end and xp.any((record.rewards != 0) & ~ended):
             self.pays_at_end = 0
         discount, trace_decay, memory = self._long if self.pays_at_end else self._usual
+        self.steps += int(xp.sum(valid))
+        self.truncations += int(xp.sum(record.truncated & ~record.terminated))
+        if not self.pays_at_end:
+            # Beyond a time limit there is no data, only the critic's own guess, and that can feed on itself.
+            discount = min(discount, 1 - self.truncations / self.steps)
         stops = ended if self.pays_at_end else record.terminated  # A time limit that pays is a true end.
         goes_on, rewards = xp.astype(~ended, xp.float64), xp.astype(record.rewards, xp.float64) + settings.reward_shift
         refund = boldness * self._survival_bonus(rewards, goes_on) / (1 - discount)

@@ -12,7 +12,7 @@ from gres_gym.arrays import Array, like, namespace
 from gres_gym.errors import UsageError
 from gres_gym.methods.advantages import MOST_INPUTS, Advantages, CriticSettings, standard_scores
 from gres_gym.methods.base import Method
-from gres_gym.methods.projection import Whitener, felt_change, output_limits, projected, with_ones
+from gres_gym.methods.projection import Whitener, felt_change, projected, with_ones
 from gres_gym.methods.settings import Count, Momentum, NonNegative, Positive, Share, Widths
 from gres_gym.policy.network import MLP
 from gres_gym.policy.observations import Scaling
@@ -89,7 +89,7 @@ class GresPlus(Method):
         # The more numbers an action has, the less each may stray before the whole is a different action.
         scales = np.full(len(parent), settings.hidden_scale, np.float32)
         scales[self._layers[-1]] = len(actions.slots) ** -0.5
-        self._scales, self._limits = like(parent, scales), like(parent, output_limits(actions))
+        self._scales, self._limits = like(parent, scales), like(parent, actions.output_limits())
         self.advantages = Advantages(settings, architecture.observations.size + network.memory, self.seed, parent)
         shapes = self._dense.shapes if self._dense and settings.whitening else []
         self.whiteners = [Whitener(rows + 1, settings.damping, parent) for rows, _ in shapes]

@@ -3,7 +3,6 @@
 import numpy as np
 
 from gres_gym.arrays import Array, like, namespace
-from gres_gym.policy.actions import CENTRE, HIGH, LOW, OPTIONS, REACH, ActionCodec
 from gres_gym.state import Stateful
 
 MOST_WHITENED = 512
@@ -15,14 +14,6 @@ def with_ones(rows: Array) -> Array:
     """`rows` and a last column of ones, which stands for a bias."""
     xp = namespace(rows)
     return xp.concat([rows, xp.ones_like(rows[..., :1])], axis=-1)
-
-
-def output_limits(actions: ActionCodec) -> np.ndarray:
-    """The lowest and highest value of each output that still changes the action, shape (2, outputs)."""
-    limits = np.repeat([[-1e30], [1e30]], actions.outputs, axis=1)
-    box = actions.slots[actions.slots[:, OPTIONS] == 0]
-    limits[:, ~actions.is_choice] = (box[:, [LOW, HIGH]].T - box[:, CENTRE]) / np.maximum(box[:, REACH], 1e-30)
-    return limits.clip(-1e30, 1e30).astype(np.float32)
 
 
 def felt_change(parent: Array, member: Array, limits: Array) -> Array:
