@@ -18,13 +18,14 @@ from gres_gym.state import Stateful
 
 MOST_INPUTS = 128
 """Wider observations reach the critic through a fixed random projection."""
+_SHORT_EPISODE = 128
 _LOOKAHEAD = 8
 """The steps of real reward in each of the critic's targets."""
 
 
 class CriticSettings(EvolutionSettings):
     discount: Momentum = 0.997
-    """γ: what a reward is worth for each step that it comes later; at most 1 − 1 / (steps between truncations)."""
+    """γ: what a reward is worth for each step that it comes later. Short truncated episodes lower it."""
     trace_decay: Share = 0.82
     """The λ of generalised advantage estimation, for each step. Lower values trust the critic more."""
     critic_effort: Positive = 3.0
@@ -120,9 +121,10 @@ class Advantages(Stateful):
         discount, trace_decay, memory = self._long if self.pays_at_end else self._usual
         self.steps += int(xp.sum(valid))
         self.truncations += int(xp.sum(record.truncated & ~record.terminated))
-        if not self.pays_at_end:
+        if not self.pays_at_end and self.steps <= _SHORT_EPISODE * self.truncations:
             # Beyond a time limit there is no data, only the critic's own guess, and that can feed on itself.
-            discount = min(discount, 1 - self.truncations / self.steps)
+            # A power of two keeps the discount steady: a mix of discounts in the memory would look like reward.
+            discount = min(discount, 1 - 0.5 ** math.ceil(math.log2(self.steps / self.truncations)))
         stops = ended if self.pays_at_end else record.terminated  # A time limit that pays is a true end.
         goes_on, rewards = xp.astype(~ended, xp.float64), xp.astype(record.rewards, xp.float64) + settings.reward_shift
         refund = boldness * self._survival_bonus(rewards, goes_on) / (1 - discount)

@@ -51,9 +51,9 @@ def run_job(job: Job, folder: RunFolder, callbacks: Sequence[Callback], began: f
     with ExitStack() as stack:
         crew = stack.enter_context(closing(open_crew(job)))
         if issubclass(job.method, Method):
-            learner: Learner = Evolution(job, open_arena(job, crew, stack))
             # Our matrices are small, so BLAS threads would only fight the workers for their cores.
             stack.enter_context(threadpool_limits(1))
+            learner: Learner = Evolution(job, open_arena(job, crew, stack))
         else:
             learner = stack.enter_context(closing(job.method.learner(job)))
         if job.placement.backend == "ray":  # Only now is the cluster's size known.
