@@ -90,7 +90,10 @@ class GresPlus(Method):
         scales = np.full(len(parent), settings.hidden_scale, np.float32)
         scales[self._layers[-1]] = len(actions.slots) ** -0.5
         self._scales, self._limits = like(parent, scales), like(parent, actions.output_limits())
-        self.advantages = Advantages(settings, architecture.observations.size + network.memory, self.seed, parent)
+        # Through a random projection, pixels give the critic more noise than foresight, so it is not shown them.
+        self._is_blind = not isinstance(network, MLP) and architecture.observations.size > MOST_INPUTS
+        features = 0 if self._is_blind else architecture.observations.size + network.memory
+        self.advantages = Advantages(settings, features, self.seed, parent)
         shapes = self._dense.shapes if self._dense and settings.whitening else []
         self.whiteners = [Whitener(rows + 1, settings.damping, parent) for rows, _ in shapes]
         self.drifts = self._group_noise(np.random.default_rng([self.seed, 2, 2]))
@@ -152,6 +155,9 @@ class GresPlus(Method):
         turns = (-1, settings.group_size, settings.turn_length)
         if settings.credit == "advantage":
             boldness, curiosity = settings.boldness * (1 - self.progress), settings.curiosity * self._earliness
+            if self._is_blind:  # Nor can it then tell a novel state, or a dangerous one.
+                boldness, curiosity, nothing = 0.0, 0.0, record.observations[..., :0]
+                record = replace(record, observations=nothing, next_observations=nothing)
             credit = self.advantages.score(record, boldness, curiosity, self._rng)
         else:
             rewards = xp.astype(record.rewards, xp.float64) + settings.reward_shift
@@ -174,7 +180,8 @@ class GresPlus(Method):
             layers = [projected(x, change, credit.reshape(-1)) for x, change in zip(inputs, changes, strict=True)]
             gradient = xp.concat([layer.reshape(-1) for layer in layers])
         else:
-            gradient = self._weighted_noise(population, credit[:, 0])
+            # Without a critic to foresee the rest of a turn, its first step's credit would miss much of it.
+            gradient = self._weighted_noise(population, xp.mean(credit, axis=1) if self._is_blind else credit[:, 0])
         step = self._unit_step(gradient, inputs, record.valid.reshape(-1))
         step[: self._layers[-1].start] *= _HIDDEN_PACE
         step[self._layers[-1]] -= settings.weight_decay * self.parent[self._layers[-1]]
