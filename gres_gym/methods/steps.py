@@ -16,13 +16,6 @@ def centred_ranks(fitness: Array) -> Array:
     return ranks
 
 
-def standardised(fitness: Array) -> Array:
-    xp = namespace(fitness)
-    if xp.max(fitness) == xp.min(fitness):
-        return xp.zeros_like(fitness)
-    return (fitness - xp.mean(fitness)) / xp.std(fitness)
-
-
 def elite_weights(fitness: Array, share: float) -> Array:
     """Equal weights, adding up to 1, on the best `share` of members. Those tied at the cut share its places."""
     xp, places = namespace(fitness), max(1, round(share * len(fitness)))

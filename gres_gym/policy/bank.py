@@ -7,6 +7,7 @@ import numpy as np
 from gres_gym.arrays import Array
 from gres_gym.policy import kernels
 from gres_gym.policy.architecture import Architecture
+from gres_gym.policy.kernels import padded
 from gres_gym.policy.observations import Scaling
 from gres_gym.policy.population import EVERY_LAYER, Population
 from gres_gym.policy.simd import WIDTH
@@ -31,10 +32,6 @@ def make_bank(architecture: Architecture, device: str | None = None) -> Bank:
     from gres_gym.policy.torch_bank import TorchBank
 
     return TorchBank(architecture, device or "cpu")
-
-
-def padded(count: int) -> int:
-    return -(-count // WIDTH) * WIDTH
 
 
 def aligned_zeros(*shape: int) -> np.ndarray:
