@@ -9,8 +9,8 @@ from gres_gym.arenas.plan import Steps
 from gres_gym.methods.advantages import Advantages, discounted_sums, look_ahead
 from gres_gym.methods.critic import Critic, Transitions
 from gres_gym.methods.gres_plus import GresPlusSettings
-from gres_gym.methods.projection import MOST_WHITENED, Whitener, felt_change, projected
-from gres_gym.methods.replay import Replay
+from gres_gym.methods.projection import MOST_WHITENED, Whitener, felt_change, harm_of_noise, projected, with_ones
+from gres_gym.methods.replay import Replay, Stretches
 from gres_gym.policy.actions import ActionCodec
 
 CPU = np.zeros(1)
@@ -33,26 +33,29 @@ def test_discounted_sums_match_a_loop(rng, terms):
 
 def test_look_ahead_bootstraps_a_truncation_but_not_a_termination():
     # Step 1 terminates, step 3 is truncated and step 4 is not valid.
-    index = np.arange(7.0).reshape(1, 7, 1)
-    steps = Transitions(index, index + 10, np.ones((1, 7)), np.array([[0.5, 0, 0.5, 0.5, 0, 0.5, 0.5]]))
-    joined = look_ahead(steps, np.array([[1.0, 0, 1, 0, 0, 1, 1]]), np.arange(7)[None] != 4, 4)
-    assert joined.starts.ravel().tolist() == [0, 1, 2, 3, 5, 6]
-    assert joined.ends.ravel().tolist() == [11, 11, 13, 13, 16, 16]
-    assert joined.rewards.tolist() == [1.5, 1, 1.5, 1, 1.5, 1]
-    assert joined.discounts.tolist() == [0, 0, 0.25, 0.5, 0.25, 0.5]
+    index = np.arange(14)[None]
+    states, stops = np.stack([index, index + 100])[..., None], np.isin(index, [1, 4])
+    joined = look_ahead(states, np.ones((1, 14)), stops, 1.0 - np.isin(index, [1, 3, 4]), index != 4, 0.5)
+    (starts, ends), (returns, discounts, falls) = joined.states[..., 0], joined.outcomes
+    assert starts.tolist() == [0, 1, 2, 3, *range(5, 14)]
+    assert ends.tolist() == [101, 101, 103, 103, 112, *[113] * 8]
+    lengths = np.array([2, 1, 2, 1, 8, 8, 7, 6, 5, 4, 3, 2, 1])
+    assert returns.tolist() == (2 - 2 * 0.5**lengths).tolist()
+    assert discounts.tolist() == [0, 0, *0.5 ** lengths[2:]]
+    assert falls.tolist() == [0.5, 1, *[0] * 11]
 
 
 def test_replay_keeps_the_latest_rows(rng):
-    replay = Replay(5, 1, CPU)
+    replay = Replay(5, 2, CPU)
     for rows in np.arange(9.0).reshape(3, 3):
-        replay.add(Transitions(rows[:, None], rows[:, None], rows, rows))
-    assert set(replay.sample(200, 5, rng).rewards) == {4, 5, 6, 7, 8}
-    assert set(replay.sample(200, 2, rng).rewards) == {7, 8}
-    np.testing.assert_allclose(np.ravel(replay.mean_and_scale()), [4, 1 / np.std(range(9))], rtol=1e-6)
+        replay.add(Stretches(np.stack([with_ones(rows[:, None])] * 2), np.stack([rows] * 3)))
+    assert set(replay.sample(200, 5, rng).outcomes[0]) == {4, 5, 6, 7, 8}
+    assert set(replay.sample(200, 2, rng).states[1, :, 0]) == {7, 8}
+    np.testing.assert_allclose(replay.mean_and_scale(), [[4, 0], [1 / np.std(range(9)), 1]], rtol=1e-6)
 
 
 def test_critic_gradient_matches_finite_differences(rng):
-    critic, inputs, targets = Critic(3, rng, CPU), rng.normal(size=(20, 3)), rng.normal(size=20)
+    critic, inputs, targets = Critic(3, 32, rng, CPU), rng.normal(size=(20, 3)), rng.normal(size=20)
     body, critic.head = critic.body.astype(float), rng.normal(size=critic.head.shape)
     direction = rng.normal(size=body.shape)
 
@@ -61,24 +64,26 @@ def test_critic_gradient_matches_finite_differences(rng):
         return np.sum((critic.values(inputs) - targets) ** 2) / 2
 
     slope = (loss(1e-7) - loss(-1e-7)) / 2e-7
-    assert critic.gradient(inputs, targets) @ direction == pytest.approx(slope, rel=1e-4)
+    assert np.sum(critic.gradient(inputs, targets, critic.head) * direction) == pytest.approx(slope, rel=1e-4)
 
 
 def test_critic_finds_the_values_of_a_markov_chain(rng):
-    states, following, rewards = np.eye(4, dtype=np.float32), [1, 2, 3, 0], np.array([101.0, 100, 98, 103])
-    critic = Critic(4, rng, CPU)
+    following, rewards = np.array([1, 2, 3, 0]), np.array([101.0, 100, 98, 103])
+    states, visits = with_ones(np.eye(4, dtype=np.float32)), np.arange(400) % 4
+    critic = Critic(5, 32, rng, CPU)
     for _ in range(10):
-        critic.solve_head(Transitions(states, states[following], rewards, np.full(4, 0.9)))
-    expected = np.linalg.solve(np.eye(4) - 0.9 * states[following], rewards)
+        critic.solve_head(Transitions(states[[visits, following[visits]]], rewards[visits], np.full(400, 0.9)))
+    expected = np.linalg.solve(np.eye(4) - 0.9 * np.eye(4)[following], rewards)
     np.testing.assert_allclose(critic.values(states), expected, atol=0.02)
 
 
 def test_critic_stays_bounded_where_td_diverges(rng):
     # Every step leads outward, to states that no step starts from.
-    critic = Critic(1, rng, CPU)
+    critic = Critic(2, 32, rng, CPU)
     for _ in range(300):
         starts = rng.normal(size=(256, 1)).astype(np.float32)
-        batch = Transitions(starts, 1.02 * starts, rng.normal(size=256) + starts[:, 0], np.full(256, 0.999))
+        states = with_ones(np.stack([starts, 1.02 * starts]))
+        batch = Transitions(states, rng.normal(size=256) + starts[:, 0], np.full(256, 0.999))
         critic.solve_head(batch)
         assert critic.errors(batch).std() < 11 * batch.rewards.std()
 
@@ -91,7 +96,7 @@ def advantages(reward_scale=1.0, reward_offset=0.0, observation_offset=0.0, feat
         walk = rng.normal(size=(4, 33, features)).cumsum(axis=1).astype(np.float32)
         seen, rewards = walk + observation_offset, reward_scale * walk[:, 1:, 0] + reward_offset
         record = Steps(seen[:, :-1], seen[:, 1:], walk[:, 1:, :0], rewards, never, never, ~never)
-        scores = scorer.score(record, 0.0, 0.0, rng)
+        scores = scorer.score(record, 3.0, 0.0, 0.0, rng)
     return scores
 
 
@@ -113,6 +118,13 @@ def test_projection_keeps_the_part_of_the_noise_along_each_input(rng):
     inputs, noise, credit = rng.normal(size=(6, 5)), rng.normal(size=(5, 2)), rng.normal(size=6)
     expected = sum(c * np.linalg.pinv(x[None]) @ x[None] @ noise for x, c in zip(inputs, credit, strict=True))
     np.testing.assert_allclose(projected(inputs, inputs @ noise, credit), expected)
+
+
+def test_harm_of_noise_sees_curvature_and_not_slope(rng):
+    # For standard normal x, weighting by x² moves the mean of −x² from −1 to −3.
+    changes = rng.normal(size=(200_000, 1))
+    assert harm_of_noise(changes, 5 - changes[:, 0] ** 2) == pytest.approx(2, abs=0.05)
+    assert harm_of_noise(changes, 5 + changes[:, 0]) == pytest.approx(0, abs=0.03)
 
 
 def test_noise_that_the_clip_swallows_is_not_felt():

@@ -161,7 +161,7 @@ def test_shared_arithmetic_matches_other_libraries():
     ours, position, theirs = Adam(np.zeros(5), 0.5), np.zeros(5), torch.zeros(5, requires_grad=True)
     adam = torch.optim.Adam([theirs], 0.1, betas=(0.5, 0.99), maximize=True)
     for gradient in rows:
-        position, theirs.grad = position + 0.1 * ours.direction(gradient), torch.tensor(gradient)
+        position, theirs.grad = position + ours.direction(gradient, 0.1), torch.tensor(gradient)
         adam.step()
     np.testing.assert_allclose(position, theirs.detach(), atol=1e-5)
 

@@ -54,19 +54,19 @@ class CompiledArena:
     def play(self, plan: Plan, scaling: Scaling, limit: int) -> Trace:
         architecture, seeds, size = self._architecture, plan.seeds.ravel(), plan.population.group_size
         jobs, features, memory = len(seeds), architecture.observations.size, architecture.network.memory
+        starts = self._dynamics.starts(seeds[:, None] + np.arange(1 if plan.schedule is None else limit + 1))
         carried = {
-            "states": self._dynamics.starts(seeds),
+            "states": starts[:, 0].copy(),
             "ages": np.zeros(jobs, np.int64),
             "memories": np.zeros((jobs, memory), np.float32),
         }
-        bias = restarts = self._nothing
+        bias = self._nothing
         record: tuple[np.ndarray, ...] = (self._nothing,) * 4
         if plan.schedule is not None:
             if self._open:
                 running = self._open["running"]
                 for name, values in carried.items():
                     values[running] = self._open[name][running]
-            restarts = self._dynamics.starts(seeds[:, None] + np.arange(1, limit + 1))
             shapes = [(jobs, limit, width) for width in (features, features, memory)] + [(3, jobs, limit)]
             record = tuple(np.zeros(shape, np.float32) for shape in shapes)
         if plan.action_noise:
@@ -77,7 +77,7 @@ class CompiledArena:
             self._dynamics.number,
             (self._packing.layout, architecture.actions.slots, kernel_scaling(scaling)),
             kernel_members(plan.population),
-            (np.ascontiguousarray(order.reshape(jobs, -1)), turn_length, limit, self._horizon, bias, restarts),
+            (np.ascontiguousarray(order.reshape(jobs, -1)), turn_length, limit, self._horizon, bias, starts),
             tuple(carried.values()),
             (*(x.reshape(jobs, -1) for x in (trace.scores, trace.steps, trace.sums)), trace.finished.ravel()),
             record,

@@ -89,7 +89,7 @@ def play(
     `limit` steps that run on across resets, and it leaves its env's state in `carried`.
     """
     layout, slots, scaling = policy
-    order, turn_length, limit, horizon, bias, restarts = rules
+    order, turn_length, limit, horizon, bias, starts = rules
     states, ages, memories = carried
     scores, steps, sums, finished = results
     seen_before, seen_after, remembered, outcomes = record
@@ -121,7 +121,7 @@ def play(
                     if streaming and ended:
                         outcomes[1 if terminated else 2, job, clock - 1] = 1
                         for index in range(4):
-                            lanes[STATE + index, lane] = restarts[job, clock - 1, index]
+                            lanes[STATE + index, lane] = starts[job, clock, index]
                         for index in range(memory.shape[1]):
                             memory[lane, index] = 0
                         counters[BORN, lane], restarted = now, True

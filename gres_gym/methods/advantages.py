@@ -11,7 +11,7 @@ import numpy as np
 from gres_gym.arenas.plan import Steps
 from gres_gym.arrays import Array, like, namespace
 from gres_gym.methods.critic import BATCH, Critic, Transitions
-from gres_gym.methods.replay import Replay, take_rows
+from gres_gym.methods.replay import Replay, Stretches
 from gres_gym.methods.settings import Count, EvolutionSettings, Momentum, Positive, Share
 from gres_gym.policy.observations import Normaliser, Scaling
 from gres_gym.state import Stateful
@@ -29,7 +29,9 @@ class CriticSettings(EvolutionSettings):
     trace_decay: Share = 0.82
     """The λ of generalised advantage estimation, for each step. Lower values trust the critic more."""
     critic_effort: Positive = 3.0
-    """Remembered steps that the critic trains on for each new one."""
+    """Remembered steps that the critic trains on for each new one. It decays with the learning rate."""
+    critic_width: Count | None = None
+    """The width of its two hidden layers. The default is 32, or 64 for more than 20 features."""
     critic_memory: Count = 3000
     """The steps that the critic remembers; at least one generation's."""
 
@@ -49,43 +51,42 @@ def discounted_sums(values: Array, carries: Array, terms: int | None = None) -> 
 
     Each pass doubles the span that is summed, so there is no loop over steps.
     """
-    sums, carries, span = values + 0, carries + 0, 1
+    sums, carries, span = values.reshape(-1) + 0, carries + 0, 1
+    # With nothing carried from row to row they can lie end to end, and every slice is one block of memory.
+    carries[..., -1] = 0
+    carries = carries.reshape(-1)[:-1]
     while span < min(terms or math.inf, values.shape[-1]):
-        sums[..., :-span] += carries[..., :-span] * sums[..., span:]
-        carries[..., :-span] = carries[..., :-span] * carries[..., span:]
-        span *= 2
-    return sums
+        sums[:-span] += carries * sums[span:]
+        carries, span = carries[:-span] * carries[span:], 2 * span
+    return sums.reshape(values.shape)
 
 
-def centred(values: Array, valid: Array) -> Array:
-    """`values` less their mean over the valid places, and 0 elsewhere."""
-    xp = namespace(values)
-    return (values - xp.sum(values * valid) / xp.sum(valid)) * valid
+def centred(values: Array, weights: Array) -> Array:
+    """`values` less their mean over the places whose weight is 1, and 0 at those whose weight is 0."""
+    return (values - (values * weights).sum() / weights.sum()) * weights
 
 
-def standard_scores(values: Array, valid: Array, floor: Array = 0.0) -> Array:
+def standard_scores(values: Array, weights: Array, floor: Array = 0.0) -> Array:
     """`centred`, then divided by the deviation plus `floor`."""
-    xp, values = namespace(values), centred(values, valid)
-    return values / (xp.sqrt(xp.sum(values * values) / xp.sum(valid)) + floor + 1e-30)
+    values = centred(values, weights)
+    return values / (((values * values).sum() / weights.sum()) ** 0.5 + floor + 1e-30)
 
 
-def look_ahead(steps: Transitions, goes_on: Array, valid: Array, terms: int) -> Transitions:
-    """Join each valid step with those after it, up to `terms` in all, the episode's end or the round's.
+def look_ahead(states: Array, rewards: Array, stops: Array, goes_on: Array, valid: Array, discount: float) -> Stretches:
+    """Join each valid step with those after it, up to _LOOKAHEAD in all, the episode's end or the round's.
 
-    `steps` has the axes (groups, steps), and the result one row a valid step.
+    The steps have the axes (groups, steps), and the result one row a valid step.
     """
-    xp = namespace(valid)
-    returns, lengths = discounted_sums(
-        xp.stack([steps.rewards, xp.ones_like(goes_on)]), xp.stack([steps.discounts * goes_on, goes_on]), terms
-    )
-    firsts = xp.nonzero(valid.reshape(-1))[0]
-    further = lengths.reshape(-1)[firsts] - 1
-    lasts, width = firsts + xp.astype(further, xp.int64), steps.starts.shape[-1]
-    return Transitions(
-        take_rows(steps.starts.reshape(-1, width), firsts),
-        take_rows(steps.ends.reshape(-1, width), lasts),
-        returns.reshape(-1)[firsts],
-        steps.discounts.reshape(-1)[firsts] ** further * steps.discounts.reshape(-1)[lasts],
+    xp, breaks = namespace(valid), goes_on == 0
+    breaks[:, -1] = True
+    firsts, breaks = xp.nonzero(valid.reshape(-1))[0], xp.nonzero(breaks.reshape(-1))[0]
+    lasts = xp.minimum(firsts + (_LOOKAHEAD - 1), breaks[xp.searchsorted(breaks, firsts)])
+    returns = discounted_sums(rewards, discount * goes_on, _LOOKAHEAD).reshape(-1)[firsts]
+    reach, stopped = discount ** xp.astype(lasts - firsts, xp.float64), stops.reshape(-1)[lasts]
+    count = math.prod(valid.shape)
+    return Stretches(
+        xp.take(states.reshape(2 * count, -1), xp.concat([firsts, lasts + count]), axis=0).reshape(2, len(firsts), -1),
+        xp.concat([returns, discount * reach * ~stopped, reach * stopped]).reshape(3, -1),
     )
 
 
@@ -98,8 +99,8 @@ class Advantages(Stateful):
         self._sketch = None
         if features > MOST_INPUTS:
             self._sketch = like(reference, rng.standard_normal((features, MOST_INPUTS), np.float32))
-        inputs = min(features, MOST_INPUTS) + 1
-        self.critic = Critic(inputs, rng, reference)
+        self._inputs = inputs = min(features, MOST_INPUTS) + 2
+        self.critic = Critic(inputs, settings.critic_width or (32 if features <= 20 else 64), rng, reference)
         memory = max(settings.critic_memory, settings.population * settings.turn_length)
         self._usual = _Horizon(settings.discount, settings.trace_decay, memory)
         self._long = _Horizon._make(map(max, self._usual, _LEAST_FOR_PAY_AT_END))
@@ -112,74 +113,77 @@ class Advantages(Stateful):
         self.error = like(reference, np.zeros(1))
         """The root mean square of the last round's one-step errors."""
 
-    def score(self, record: Steps, boldness: float, curiosity: float, rng: np.random.Generator) -> Array:
+    def score(self, record: Steps, effort: float, boldness: float, curiosity: float, rng: np.random.Generator) -> Array:
         """Standardised advantages, shape (groups, steps). At least one step must be valid."""
-        xp, settings, valid = namespace(record.rewards), self._settings, record.valid
-        ended = record.terminated | record.truncated
-        if self.pays_at_end and xp.any((record.rewards != 0) & ~ended):
-            self.pays_at_end = 0
-        discount, trace_decay, memory = self._long if self.pays_at_end else self._usual
-        self.steps += int(xp.sum(valid))
-        self.truncations += int(xp.sum(record.truncated & ~record.terminated))
-        if not self.pays_at_end and self.steps <= _SHORT_EPISODE * self.truncations:
-            # Beyond a time limit there is no data, only the critic's own guess, and that can feed on itself.
-            # A power of two keeps the discount steady: a mix of discounts in the memory would look like reward.
-            discount = min(discount, 1 - 0.5 ** math.ceil(math.log2(self.steps / self.truncations)))
+        xp, settings, ended = namespace(record.rewards), self._settings, record.terminated | record.truncated
+        discount, trace_decay, memory = self._horizon(record, ended)
         stops = ended if self.pays_at_end else record.terminated  # A time limit that pays is a true end.
-        goes_on, rewards = xp.astype(~ended, xp.float64), xp.astype(record.rewards, xp.float64) + settings.reward_shift
+        weights, goes_on = xp.astype(record.valid, xp.float64), xp.astype(~ended, xp.float64)
+        rewards, states = xp.astype(record.rewards, xp.float64) + settings.reward_shift, self._states(record, goes_on)
+        # Remembered steps get today's refund too. A mix of old ones would look like reward.
         refund = boldness * self._survival_bonus(rewards, goes_on) / (1 - discount)
-        steps = Transitions(
-            *self._inputs(record, goes_on), rewards + refund * stops, discount * xp.astype(~stops, xp.float64)
-        )
-        self.replay.add(look_ahead(steps, goes_on, valid, _LOOKAHEAD))
+        self.replay.add(look_ahead(states, rewards, stops, goes_on, record.valid, discount))
 
-        batch = self.replay.sample(max(round(settings.critic_effort * math.prod(valid.shape)), BATCH), memory, rng)
-        batch, steps = self._standardised(batch, steps)
+        scaling = Scaling(*self.replay.mean_and_scale(), Normaliser.LIMIT)
+        # Pay at the end grows with the episode's age, which no observation need show. Elsewhere age only distracts.
+        scaling.scale[-2] *= self.pays_at_end
+        count = max(round(effort * math.prod(ended.shape)), BATCH)
+        remembered, (returns, discounts, falls) = self.replay.sample(count, memory, rng)
+        batch = Transitions(scaling.apply(remembered), returns + refund * falls, discounts)
+        steps = Transitions(scaling.apply(states), rewards + refund * stops, discount * (weights * ~stops))
         targets = self.critic.solve_head(batch)
-        errors = centred(self.critic.errors(steps), valid)
-        self.critic.train_body(batch.starts, targets)
-        self.error = xp.sqrt(xp.mean(errors * errors)).reshape(1)
+        errors = centred(self.critic.errors(steps), weights)
+        self.critic.train_body(batch.states[0], targets)
+        self.error = ((errors * errors).sum() / weights.sum()).reshape(1) ** 0.5
 
         carries = trace_decay * discount * goes_on
         # The floor keeps the rounding errors of a flat reward from passing as signal.
-        advantages = standard_scores(discounted_sums(errors, carries), valid, 1e-5 * xp.mean(abs(rewards)))
+        floor = 1e-5 * abs(rewards).sum() / weights.sum()
+        advantages = standard_scores(discounted_sums(errors, carries), weights, floor)
         if curiosity > 0.01:
-            outward = xp.sum(steps.ends[..., :-1] ** 2 - steps.starts[..., :-1] ** 2, axis=-1, dtype=xp.float64)
-            advantages += curiosity * standard_scores(discounted_sums(centred(outward, valid), carries), valid)
+            before, after = xp.sum(steps.states[..., :-2] ** 2, axis=-1, dtype=xp.float64)
+            advantages += curiosity * standard_scores(
+                discounted_sums(centred((after - before) * goes_on, weights), carries), weights
+            )
         return advantages
+
+    def _horizon(self, record: Steps, ended: Array) -> _Horizon:
+        """How far to look ahead and back, given these steps and all before them."""
+        if self.pays_at_end and ((record.rewards != 0) & ~ended).any():
+            self.pays_at_end = 0
+        self.steps += int(record.valid.sum())
+        self.truncations += int((record.truncated & ~record.terminated).sum())
+        if self.pays_at_end or self.steps > _SHORT_EPISODE * self.truncations:
+            return self._long if self.pays_at_end else self._usual
+        # Beyond a time limit there is no data, only the critic's own guess, and that can feed on itself.
+        # A power of two keeps the discount steady: a mix of discounts in the memory would look like reward.
+        cap = 1 - 0.5 ** math.ceil(math.log2(self.steps / self.truncations))
+        return self._usual._replace(discount=min(self._usual.discount, cap))
 
     def _survival_bonus(self, rewards: Array, goes_on: Array) -> Array:
         """What a step pays for merely being alive: what the untrained policy got, or this one if that is less.
 
         Fear of losing it keeps a walker standing still. Some of the fear is left, as staying alive may be the task.
         """
-        xp = namespace(rewards)
-        pay = (xp.sum(rewards * goes_on) / (xp.sum(goes_on) + 1e-30)).clip(0, None).reshape(1)
+        pay = ((rewards * goes_on).sum().reshape(1) / (goes_on.sum() + 1e-30)).clip(0, 1e300)
         if not self.replay.count:
             self.first_pay = pay
-        return xp.minimum(pay, self.first_pay)
+        return namespace(pay).minimum(pay, self.first_pay)
 
-    def _inputs(self, record: Steps, goes_on: Array) -> tuple[Array, Array]:
-        """What the critic knows before and after each step: observation, recurrent state and the episode's age."""
+    def _states(self, record: Steps, goes_on: Array) -> Array:
+        """What the critic knows before and after each step: observation, recurrent state, the episode's age, and 1."""
         xp, memories = namespace(goes_on), record.memories
-        ages = xp.concat([self.ages, goes_on], axis=1)
+        seen = [record.observations, record.next_observations]
+        if memories.shape[-1]:
+            # The state after an episode's or a round's last step is not recorded; the one before it stands in.
+            following = xp.concat([memories[:, 1:], memories[:, -1:]], axis=1)
+            following = xp.where(goes_on[..., None] > 0, following, memories)
+            seen = [xp.concat(parts, axis=-1) for parts in zip(seen, (memories, following), strict=True)]
+        states = xp.ones((2, *goes_on.shape, self._inputs), dtype=xp.float32, device=goes_on.device)
+        for side, values in enumerate(seen):
+            states[side, ..., :-2] = values if self._sketch is None else values @ self._sketch
         if self.pays_at_end:  # Otherwise the age is not used.
-            backward = xp.flip(ages, axis=1)
+            backward = xp.flip(xp.concat([self.ages, goes_on], axis=1), axis=1)
             ages = xp.flip(discounted_sums(backward, backward), axis=1)
-            self.ages = ages[:, -1:]
-        ages = xp.astype(ages[:, :-1, None], xp.float32)
-        # The state after an episode's or a round's last step is not recorded; the one before it stands in.
-        following = xp.concat([memories[:, 1:], memories[:, -1:]], axis=1)
-        following = xp.where(goes_on[..., None] > 0, following, memories)
-
-        def joined(observations: Array, memory: Array, age: Array) -> Array:
-            seen = xp.concat([observations, memory], axis=-1)
-            return xp.concat([seen if self._sketch is None else seen @ self._sketch, age], axis=-1)
-
-        return joined(record.observations, memories, ages), joined(record.next_observations, following, ages + 1)
-
-    def _standardised(self, *parts: Transitions) -> list[Transitions]:
-        scaling = Scaling(*self.replay.mean_and_scale(), Normaliser.LIMIT)
-        # Pay at the end grows with the episode's age, which no observation need show. Elsewhere age only distracts.
-        scaling.scale[-1] *= self.pays_at_end
-        return [part._replace(starts=scaling.apply(part.starts), ends=scaling.apply(part.ends)) for part in parts]
+            states[0, ..., -2], states[1, ..., -2], self.ages = ages[:, :-1], ages[:, :-1] + 1, ages[:, -1:]
+        return states

@@ -28,4 +28,4 @@ class ES(Method):
 
     def ascend(self, gradient: Array) -> None:
         """Adam ignores the gradient's scale, so estimates need no constant factors."""
-        self.parent = self.parent + self.rate * self.adam.direction(gradient)
+        self.parent = self.parent + self.adam.direction(gradient, self.rate)

@@ -12,16 +12,17 @@ from gres_gym.arrays import Array, like, namespace
 from gres_gym.errors import UsageError
 from gres_gym.methods.advantages import MOST_INPUTS, Advantages, CriticSettings, standard_scores
 from gres_gym.methods.base import Method
-from gres_gym.methods.projection import Whitener, felt_change, projected, with_ones
+from gres_gym.methods.projection import Whitener, felt_change, harm_of_noise, projected, with_ones
 from gres_gym.methods.settings import Count, Momentum, NonNegative, Positive, Share, Widths
 from gres_gym.policy.network import MLP
 from gres_gym.policy.observations import Scaling
-from gres_gym.policy.population import Population
+from gres_gym.policy.population import NOISE_OFFSETS, Population, noise_rows, normal_table
 from gres_gym.seeding import SEED_RANGE, TRAINING
 from gres_gym.turns.credit import credit_rule
 
 _CREDIT_LIMIT = 4.0
 _EARLY_STEPS = 10_000
+_RESTRAINT_STEPS, _LEAST_RESTRAINT = 3000, 0.1
 _HIDDEN_PACE = 0.6
 """Hidden layers step less far for their noise, as most of it never reaches the action."""
 
@@ -48,6 +49,8 @@ class GresPlusSettings(CriticSettings):
     """The share of the learning rate that is gone after decay_steps."""
     sigma_decay: Share = 0.5
     """The share of sigma that is gone after decay_steps."""
+    noise_cost: Positive = 0.12
+    """Sigma shrinks, by up to tenfold, while larger noise earns less credit by more than this."""
     drift: Share = 0.4
     """The share of the noise's variance that a whole group has in common, and that changes only slowly."""
     drift_steps: Count = 200
@@ -97,7 +100,10 @@ class GresPlus(Method):
         shapes = self._dense.shapes if self._dense and settings.whitening else []
         self.whiteners = [Whitener(rows + 1, settings.damping, parent) for rows, _ in shapes]
         self.drifts = self._group_noise(np.random.default_rng([self.seed, 2, 2]))
-        self.average = parent + 0
+        self.average, self.restraint = parent + 0, 1.0
+        # Members are drawn anew each round, so their own order is already a random one.
+        turns = np.arange(settings.group_size).repeat(settings.turn_length)
+        self._schedule = np.tile(turns, (len(self.drifts), 1))
 
     @classmethod
     def memory_needed(cls, settings: Any, size: int) -> int:
@@ -117,13 +123,12 @@ class GresPlus(Method):
     @property
     def _sigma(self) -> float:
         settings = self.settings
-        return (
-            settings.sigma * (1 - settings.sigma_decay * self.progress) * (1 + settings.early_noise * self._earliness)
-        )
+        planned = (1 - settings.sigma_decay * self.progress) * (1 + settings.early_noise * self._earliness)
+        return settings.sigma * planned * self.restraint
 
     def _group_noise(self, rng: np.random.Generator) -> Array:
-        population = self.gaussian(rng, 1.0)
-        return population.slices(population.offsets[:, 0], 0, len(self.parent))
+        offsets = rng.integers(NOISE_OFFSETS, size=self.settings.population // self.settings.group_size)
+        return noise_rows(normal_table(self.seed, self.parent), offsets, len(self.parent))
 
     def sample(self, rng: np.random.Generator) -> Population:
         sigma, drift = self._sigma * self._scales, self.settings.drift
@@ -133,9 +138,7 @@ class GresPlus(Method):
     def plan(self) -> Plan:
         population, settings = self.ask(), self.settings
         seeds = TRAINING + self._rng.integers(SEED_RANGE, size=(population.groups, 1))
-        # Members are drawn anew each round, so their own order is already a random one.
-        schedule = np.tile(np.arange(settings.group_size).repeat(settings.turn_length), (population.groups, 1))
-        return Plan(population, seeds, settings.turn_length, schedule, settings.action_noise)
+        return Plan(population, seeds, settings.turn_length, self._schedule, settings.action_noise)
 
     def learn(self, plan: Plan, trace: Trace, scaling: Scaling) -> None:
         settings, record = self.settings, trace.record
@@ -158,7 +161,9 @@ class GresPlus(Method):
             if self._is_blind:  # Nor can it then tell a novel state, or a dangerous one.
                 boldness, curiosity, nothing = 0.0, 0.0, record.observations[..., :0]
                 record = replace(record, observations=nothing, next_observations=nothing)
-            credit = self.advantages.score(record, boldness, curiosity, self._rng)
+            # The slower the policy moves, the less the critic has to catch up on.
+            effort = settings.critic_effort * self.rate / settings.learning_rate
+            credit = self.advantages.score(record, effort, boldness, curiosity, self._rng)
         else:
             rewards = xp.astype(record.rewards, xp.float64) + settings.reward_shift
             fitness = credit_rule(settings.credit)(xp.sum(rewards.reshape(turns), axis=2))
@@ -179,6 +184,7 @@ class GresPlus(Method):
             changes.append(felt_change(parent[-1], members[-1], self._limits))
             layers = [projected(x, change, credit.reshape(-1)) for x, change in zip(inputs, changes, strict=True)]
             gradient = xp.concat([layer.reshape(-1) for layer in layers])
+            self._restrain(changes[-1], credit.reshape(-1))
         else:
             # Without a critic to foresee the rest of a turn, its first step's credit would miss much of it.
             gradient = self._weighted_noise(population, xp.mean(credit, axis=1) if self._is_blind else credit[:, 0])
@@ -187,6 +193,12 @@ class GresPlus(Method):
         step[self._layers[-1]] -= settings.weight_decay * self.parent[self._layers[-1]]
         self.parent = self.parent + self.rate * self._scales * step
         self.average = self.average + (1 - settings.averaging) * (self.parent - self.average)
+
+    def _restrain(self, changes: Array, credit: Array) -> None:
+        """Shrink the noise while it does more harm than `noise_cost`, and else let it grow back."""
+        surplus = self.settings.noise_cost - min(float(harm_of_noise(changes, credit)), 0.5)
+        pace = min(len(credit) / _RESTRAINT_STEPS, 0.3) * (1 - self._earliness)
+        self.restraint = min(max(self.restraint * math.exp(pace * min(surplus, 0.5)), _LEAST_RESTRAINT), 1.0)
 
     def _weighted_noise(self, population: Population, fitness: Array) -> Array:
         """Σ fitness · noise over the members: the gradient of plain ES."""

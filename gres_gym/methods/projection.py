@@ -31,7 +31,13 @@ def projected(inputs: Array, changes: Array, credit: Array) -> Array:
     That is each step's credit times the one part of the noise E that acted in that step.
     """
     xp = namespace(inputs)
-    return inputs.T @ (changes * (credit / xp.einsum("ij,ij->i", inputs, inputs))[:, None])
+    return inputs.T @ (changes * (credit / xp.vecdot(inputs, inputs))[:, None])
+
+
+def harm_of_noise(changes: Array, credit: Array) -> Array:
+    """How far the mean credit falls when each step is weighted by the square of its output change."""
+    squares = changes * changes
+    return credit.sum() / len(credit) - (credit @ squares).sum() / (squares.sum() + 1e-30)
 
 
 class Whitener(Stateful):

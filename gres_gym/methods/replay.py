@@ -1,45 +1,52 @@
 """What the critic remembers: recent transitions, and the mean and spread of all its inputs."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from gres_gym.arrays import Array, like, namespace
-from gres_gym.methods.critic import Transitions
 from gres_gym.state import Stateful
+
+
+class Stretches(NamedTuple):
+    """Runs of steps, one a row."""
+
+    states: Array
+    """Where each starts, then where it ends: (2, rows, inputs)."""
+    outcomes: Array
+    """Its discounted reward, the discount on its end's value, and that on a termination: (3, rows)."""
 
 
 class Replay(Stateful):
     def __init__(self, capacity: int, inputs: int, reference: Array) -> None:
         """Its arrays live where `reference` does."""
         self._capacity, self.count = capacity, 0
-        blanks = [*np.zeros((2, capacity, inputs), np.float32), *np.zeros((2, capacity))]
-        self.columns = [like(reference, blank) for blank in blanks]
+        blanks = np.zeros((2, capacity, inputs), np.float32), np.zeros((3, capacity))
+        self.tables = [like(reference, blank) for blank in blanks]
         self.sums = like(reference, np.zeros((2, inputs)))
 
-    def add(self, transitions: Transitions) -> None:
+    def add(self, rows: Stretches) -> None:
         """Take in at most `capacity` rows, in place of the oldest."""
-        xp, count = namespace(self.sums), len(transitions.rewards)
+        xp, count = namespace(self.sums), rows.states.shape[1]
         first = self.count % self._capacity
         fitting = min(count, self._capacity - first)
-        for column, values in zip(self.columns, transitions, strict=True):
-            column[first : first + fitting], column[: count - fitting] = values[:fitting], values[fitting:]
-        inputs, ones = xp.astype(transitions.starts, xp.float64), xp.ones_like(transitions.rewards)
-        self.sums = self.sums + xp.stack([ones @ inputs, ones @ (inputs * inputs)])
+        for table, values in zip(self.tables, rows, strict=True):
+            table[:, first : first + fitting], table[:, : count - fitting] = values[:, :fitting], values[:, fitting:]
+        inputs = xp.astype(rows.states[0], xp.float64)
+        ones = inputs[:, -1]
+        self.sums[0] += ones @ inputs
+        self.sums[1] += ones @ (inputs * inputs)
         self.count += count
 
-    def sample(self, count: int, latest: int, rng: np.random.Generator) -> Transitions:
+    def sample(self, count: int, latest: int, rng: np.random.Generator) -> Stretches:
         """`count` rows drawn from the `latest`, which the capacity must hold."""
-        back = rng.integers(min(self.count, latest), size=count)
-        rows = like(self.sums, (self.count - 1 - back) % self._capacity)
-        return Transitions(*(take_rows(column, rows) for column in self.columns))
+        rows = like(self.sums, rng.integers(max(self.count - latest, 0), self.count, count) % self._capacity)
+        return Stretches(*(namespace(table).take(table, rows, axis=1) for table in self.tables))
 
     def mean_and_scale(self) -> tuple[Array, Array]:
-        """What standardises the inputs. Rounding in a large constant input does not pass as spread."""
+        """What standardises the inputs but the last, a bias. Rounding in a large constant does not pass as spread."""
         xp = namespace(self.sums)
         mean, square = self.sums / self.count
-        variance = (square - mean * mean).clip(0, None) + 1e-11 * square + 1e-12
-        return xp.astype(mean, xp.float32), xp.astype(variance**-0.5, xp.float32)
-
-
-def take_rows(values: Array, rows: Array) -> Array:
-    """`values[rows]`, several times faster in NumPy where rows are short."""
-    return namespace(values).take(values, rows, axis=0)
+        scale = (abs(square - mean * mean) + 1e-11 * square + 1e-12) ** -0.5
+        mean[-1], scale[-1] = 0, 1
+        return xp.astype(mean, xp.float32), xp.astype(scale, xp.float32)

@@ -46,10 +46,9 @@ class Adam(Stateful):
         self._momentum, self._memory = momentum, memory
         self.mean, self.square, self.count = parent * 0, parent * 0, 0
 
-    def direction(self, gradient: Array) -> Array:
-        """The step for a learning rate of 1."""
+    def direction(self, gradient: Array, rate: float) -> Array:
         self.count += 1
         self.mean = self.mean + (1 - self._momentum) * (gradient - self.mean)
         self.square = self.square + (1 - self._memory) * (gradient * gradient - self.square)
-        correction = (1 - self._memory**self.count) ** 0.5 / (1 - self._momentum**self.count)
-        return correction * self.mean / (namespace(gradient).sqrt(self.square) + 1e-12)
+        rate *= (1 - self._memory**self.count) ** 0.5 / (1 - self._momentum**self.count)
+        return rate * self.mean / (namespace(gradient).sqrt(self.square) + 1e-12)

@@ -1,6 +1,5 @@
 """The networks that a flat parameter vector can stand for."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -114,7 +113,9 @@ class MLP:
         xp = namespace(inputs)
         values = [xp.concat([inputs, memory], axis=-1) if self.recurrent else inputs]
         for layer, matrix in enumerate(self.matrices(parameters)):
-            total = (values[-1] @ matrix[..., :-1, :] + matrix[..., -1:, :]) / math.sqrt(matrix.shape[-2])
+            total = values[-1] @ matrix[..., :-1, :]
+            total += matrix[..., -1:, :]
+            total *= matrix.shape[-2] ** -0.5
             if layer < len(self.hidden):
                 total = xp.tanh(total) if self.activation == "tanh" else total.clip(0, None)
             values.append(total)

@@ -20,6 +20,19 @@ def _normal_table(seed: int, size: int, device: str | None) -> Array:
     return on_device(rng.standard_normal(NOISE_OFFSETS + size, dtype=np.float32), device)
 
 
+def normal_table(seed: int, parent: Array) -> Array:
+    """The standard normal numbers that a seed stands for, where `parent` lives."""
+    return _normal_table(seed, len(parent), None if isinstance(parent, np.ndarray) else str(parent.device))
+
+
+def noise_rows(table: Array, offsets: np.ndarray, width: int) -> Array:
+    """A copy of the `width` numbers that start at each offset."""
+    if isinstance(table, np.ndarray):
+        shape, step = (len(table) - width + 1, width), table.itemsize
+        return np.ndarray(shape, table.dtype, table, strides=(step, step))[offsets]
+    return table.unfold(0, width, 1)[like(table, offsets)]
+
+
 @dataclass(frozen=True)
 class Population:
     """Member m of group k has the parameters `parent + sigma · signs[k, m] · noise`.
@@ -88,16 +101,11 @@ class Population:
     def table_values(self) -> Array:
         if isinstance(self.table, np.ndarray):
             return like(self.parent, self.table)
-        device = None if isinstance(self.parent, np.ndarray) else str(self.parent.device)
-        return _normal_table(self.table, len(self.parent), device)
+        return normal_table(self.table, self.parent)
 
     def slices(self, offsets: np.ndarray, start: int, stop: int) -> Array:
         """Parameters `start` to `stop` of the unsigned noise at each offset."""
-        table, width = self.table_values(), stop - start
-        if isinstance(table, np.ndarray):
-            shape, step = (len(table) - width + 1, width), table.itemsize
-            return np.ndarray(shape, table.dtype, table, strides=(step, step))[offsets + start]
-        return table.unfold(0, width, 1)[like(table, offsets + start)]
+        return noise_rows(self.table_values(), offsets + start, stop - start)
 
     def noise(self) -> Array:
         """Every member's signed noise, shape (members, size)."""

@@ -45,10 +45,10 @@ class _OpenTotals(Stateful):
         """The number, total return and total length of the episodes that ended."""
         valid = to_numpy(record.valid)
         ended = to_numpy(record.terminated | record.truncated) & valid
-        gains = np.stack([to_numpy(record.rewards), valid])
-        still_open = np.cumsum(ended[:, ::-1], axis=1)[:, ::-1] == 0
+        gains = np.array([to_numpy(record.rewards), valid], np.float64)
+        open_after = ~np.logical_or.accumulate(ended[:, ::-1], axis=1)[:, ::-1]
         before = self.totals + gains.sum(axis=2)
-        self.totals = np.where(ended.any(axis=1), (gains * still_open).sum(axis=2), before)
+        self.totals = self.totals * open_after[:, 0] + np.vecdot(gains, open_after)
         returns, lengths = (before - self.totals).sum(axis=1)
         return int(ended.sum()), float(returns), float(lengths)
 
