@@ -13,6 +13,7 @@ from toys import Echo, Masked
 
 from gres_gym import GresError, compare, evaluate, report, tune
 from gres_gym.study import statistics
+from gres_gym.study.search_space import Range, middle
 from gres_gym.training.presets import read_config
 
 QUICK = {"cores": 1, "preset": False, "settings": {"eval_episodes": 5, "validation_episodes": 3}}
@@ -191,6 +192,12 @@ def test_tune_resumes_confirms_its_winner_and_writes_a_config(train):
     assert [row.entries[0].manifest["request"]["settings"]["sigma"] for row in rows] == [tuned.settings["sigma"], 0.5]
     with pytest.raises(GresError, match="other options"):
         tune("es", "CartPole-v1", trials=5, **options)
+
+
+def test_the_middle_of_trials_is_a_median_for_a_range_and_a_mode_for_a_list():
+    space = {"sigma": Range(0.1, 9.0), "hidden": ["16", "32x32"]}
+    trials = [{"sigma": 8.0, "hidden": "16"}, {"sigma": 0.2, "hidden": "32x32"}, {"sigma": 0.5, "hidden": "16"}]
+    assert middle(trials, space) == {"sigma": 0.5, "hidden": "16"}
 
 
 def test_tune_takes_a_baseline_and_counts_steps():

@@ -14,7 +14,7 @@ from gres_gym.policy.observations import Scaling
 from gres_gym.policy.simd import WIDTH
 from gres_gym.state import State
 
-_CACHE_BYTES = 42_000  # The weights in play should fit the first-level cache.
+_CACHE_BYTES = 36_000  # The weights in play should fit the first-level cache.
 _WORK_FOR_A_THREAD = 8_000_000  # Multiplications that repay waking one.
 
 
@@ -33,8 +33,7 @@ class CompiledArena:
     def _workspace(self, thread: int, group_size: int) -> tuple[np.ndarray, ...]:
         if (thread, group_size) not in self._workspaces:
             packing, architecture = self._packing, self._architecture
-            fitting = _CACHE_BYTES // (4 * packing.member_size)
-            count = min(fitting, WIDTH) if fitting >= 2 else WIDTH
+            count = min(max(round(_CACHE_BYTES / (4 * packing.member_size)), 1), WIDTH)
             lanes = aligned_zeros(fused.FLOAT_ROWS, WIDTH)
             self._workspaces[thread, group_size] = (
                 aligned_zeros((count * group_size + 1) * packing.member_size),

@@ -104,6 +104,9 @@ def follow_parent(parent: int) -> None:
 
 def _serve(connection: Any, setup: bytes, parent: int) -> None:
     follow_parent(parent)
+    # Otherwise the first worker to wake takes the parent's core, before the parent has called the others.
+    with suppress(AttributeError, OSError):  # Only Linux has this policy.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         host = Host(cloudpickle.loads(setup))
         host.report_progress(lambda: connection.send(None))

@@ -185,13 +185,16 @@ class _Play:
         live = [(index, env.step, index * env.group_size) for index, env in enumerate(self.envs)]
         seat_of, each, streaming, noise = (seats.data, self.codec.each, self.streaming, self.plan.action_noise)
         keep_reward = self.rewards.append if streaming else id
+        (before, after), remembers = self.seen, memory.size > 0
         for step in range(self.limit):
             bias = self.bias if self.masked else None
             if noise:
                 bias = self.bias + np.float32(noise) * self.codec.noise(self.seeds, np.array([step]))[:, 0]
             _tally(observations, seats, sums)
             if streaming:
-                self.seen[0, step], self.remembered[step] = observations, memory
+                before[step] = observations
+                if remembers:
+                    self.remembered[step] = memory
             values = act(observations, seats, memory, bias)
             actions, ended, masked = each(values), [], self.masked
             for index, step_env, first_seat in live:
@@ -204,7 +207,7 @@ class _Play:
                     ended.append((index, terminated))
             pulse()
             if streaming:
-                self.seen[1, step], self.actions[step] = observations, values
+                after[step], self.actions[step] = observations, values
                 for index, terminated in ended:
                     self.endings[0 if terminated else 1, index, step] = True
                     self.reset(index, step + 1)

@@ -8,6 +8,8 @@ from gres_gym.state import Stateful
 MOST_WHITENED = 512
 """A layer with more inputs is not whitened: the cost grows with their cube."""
 _COVARIANCE_MEMORY = 0.85
+_COVARIANCE_ROWS = 160
+"""Neighbouring steps see much the same, so a generation adds only about this many to the covariance."""
 
 
 def with_ones(rows: Array) -> Array:
@@ -53,7 +55,8 @@ class Whitener(Stateful):
         xp, (count, fan_in) = namespace(inputs), inputs.shape
         if len(self.covariance):
             self.weight = _COVARIANCE_MEMORY * self.weight + 1
-            self.covariance = self.covariance + (inputs.T @ inputs / count - self.covariance) / self.weight
+            spaced = inputs[:: max(count // _COVARIANCE_ROWS, 1)]
+            self.covariance = self.covariance + (spaced.T @ spaced / len(spaced) - self.covariance) / self.weight
             step = xp.linalg.solve(self.covariance + xp.linalg.trace(self.covariance) * self._ridge, gradient)
             moved = xp.sum(step * (self.covariance @ step))
         else:

@@ -99,7 +99,7 @@ class ActionCodec:
         """Slot values as one action a row. The common spaces skip the general route, as this runs every step."""
         space = self.space
         if isinstance(space, spaces.Discrete):
-            return values[:, 0].astype(np.int64).tolist()
+            return list(map(int, values.ravel().tolist()))
         if isinstance(space, spaces.Box) and len(space.shape) == 1:
             return values.astype(space.dtype)  # type: ignore[return-value]
         batches = self.leaf_batches(values)

@@ -110,7 +110,8 @@ class Population:
     def noise(self) -> Array:
         """Every member's signed noise, shape (members, size)."""
         size = len(self.parent)
-        noise = self.slices(self.offsets.ravel(), 0, size) * like(self.parent, self.signs.reshape(-1, 1))
+        noise = self.slices(self.offsets.ravel(), 0, size)
+        noise *= like(self.parent, self.signs.reshape(-1, 1))
         if self.layers is None:
             return noise
         layer_of = np.searchsorted(self.bounds, np.arange(size), side="right") - 1

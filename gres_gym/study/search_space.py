@@ -1,6 +1,7 @@
 """Which settings `tune` searches, and over what."""
 
-from collections.abc import Mapping
+import statistics
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gres_gym.errors import UsageError, unknown
@@ -16,6 +17,9 @@ _CHOICES: dict[str, list[Any]] = {
     "turn_length": [2, 5, 10, 20, 50],
     "gamma": [0.9, 0.95, 0.98, 0.99, 0.995, 0.999],
     "gae_lambda": [0.8, 0.9, 0.95, 0.98, 1.0],
+    "discount": [0.97, 0.99, 0.997, 0.999],
+    "trace_decay": [0.6, 0.7, 0.82, 0.93],
+    "drift": [0.15, 0.3, 0.5],
     "momentum": [0.0, 0.5, 0.8],
     "elite_share": [0.1, 0.25, 0.5],
     "n_steps": [8, 32, 128, 512, 2048],
@@ -70,3 +74,11 @@ def suggest(trial: Any, space: Mapping[str, Any]) -> dict[str, Any]:
         else:
             trial.suggest_float(name, *values, log=values.low > 0)
     return dict(trial.params)
+
+
+def middle(choices: Sequence[Mapping[str, Any]], space: Mapping[str, Any]) -> dict[str, Any]:
+    """Each range's median among the choices, and each list's commonest value."""
+    return {
+        name: (statistics.median_low if isinstance(values, Range) else statistics.mode)([x[name] for x in choices])
+        for name, values in space.items()
+    }

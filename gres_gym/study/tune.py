@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -15,7 +16,7 @@ from gres_gym.imports import import_extra
 from gres_gym.methods.settings import validate
 from gres_gym.storage import read_json, write_atomically, write_json
 from gres_gym.study.pool import Runner, Work, runner, runs_at_once
-from gres_gym.study.search_space import search_space, suggest
+from gres_gym.study.search_space import middle, search_space, suggest
 from gres_gym.training.folder import RunFolder, claim, fresh_folder
 from gres_gym.training.job import prepare
 from gres_gym.training.record import Run
@@ -126,17 +127,22 @@ def tune(
             on_trial,
             lambda batch: _try(run_all, base, batch, seeds, objective),
         )
-        best = sorted(study.get_trials(states=[optuna.trial.TrialState.COMPLETE]), key=lambda trial: -trial.value)[
-            :_FINALISTS
-        ]
-        finalists: list[dict[str, Any]] = [{}, *(trial.params for trial in best)]
+        ranked = sorted(study.get_trials(states=[optuna.trial.TrialState.COMPLETE]), key=lambda trial: -trial.value)
+        entrants = [(trial.params, trial.value) for trial in ranked[:_FINALISTS]]
+        # The best of many noisy trials is mostly lucky, and the middle of the better ones is often better still.
+        if len(better := ranked[: len(ranked) // 4]) >= _FINALISTS:
+            typical = middle([trial.params for trial in better], space)
+            with suppress(UsageError):  # Values from different trials may contradict each other.
+                _resolved(base, typical)
+                entrants.append((typical, float(np.mean([trial.value for trial in better]))))
+        finalists: list[dict[str, Any]] = [{}, *(settings for settings, _ in entrants)]
         requests = [_resolved(base, settings) for settings in finalists]
         confirmed = _mean_scores(
             run_all, requests, range(CONFIRMING_SEEDS, CONFIRMING_SEEDS + confirm_seeds), objective
         )
         winner = int(np.argmax(confirmed))
         _write_config(folder / "best.toml", requests[winner], base)
-    searched = best[winner - 1].value if winner else confirmed[0]
+    searched = entrants[winner - 1][1] if winner else confirmed[0]
     return Tuned(folder / "best.toml", finalists[winner], searched, confirmed[winner], confirmed[0])
 
 

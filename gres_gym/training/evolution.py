@@ -72,6 +72,8 @@ class Evolution(Stateful):
             self.normaliser.start_from(job.init.scaling, _INHERITED_OBSERVATIONS)
         self.open_totals = _OpenTotals(self._groups if job.settings.streams else 0)
         self.last_steps = 0
+        # Once glibc has freed a block this large, it stops handing each generation's arrays back to the system.
+        np.empty(30 * 2**20, np.uint8)
         arena.play(self.method.plan(), self._scaling(), 0)
 
     def _scaling(self) -> Scaling:
