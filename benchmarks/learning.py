@@ -50,7 +50,7 @@ TASKS = {
     "HalfCheetah-v5": Task(4800, 1_000_000, 3840, 2_000_000, 8),
 }
 CLASSIC, CLASSIC_AND_LANDERS = list(TASKS)[:5], list(TASKS)[:7]
-HELD_OUT = ("InvertedPendulum-v5", "InvertedDoublePendulum-v5", "Reacher-v5", "Walker2d-v5")
+HELD_OUT = ("InvertedPendulum-v5", "Walker2d-v5", "Pusher-v5", "Ant-v5", "InvertedDoublePendulum-v5", "Reacher-v5")
 HELD_OUT_STEPS = 200_000
 
 
@@ -100,6 +100,8 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "projection=false": {"projection": False},
     "whitening=false": {"whitening": False},
     "drift=0": {"drift": 0},
+    "curiosity=0": {"curiosity": 0},
+    "noise_cost=9 late_noise=0": {"noise_cost": 9, "late_noise": 0},
 }
 
 
@@ -252,7 +254,9 @@ def ablation(bench: Bench) -> str:
     tasks = [*CLASSIC, "LunarLanderContinuous-v3"]
     rows = [["default", *(steps_cell(bench.without_preset("gres-plus", env)) for env in tasks)]]
     for name, settings in ABLATIONS.items():
-        cells = [steps_cell(bench.without_preset("gres-plus", env, name, settings=settings)) for env in tasks]
+        cells = [
+            steps_cell(bench.without_preset("gres-plus", env, name, most_seeds=3, settings=settings)) for env in tasks
+        ]
         rows.append([f"`{name}`", *cells])
     return markdown(["steps", *(env.partition("-")[0] for env in tasks)], rows)
 

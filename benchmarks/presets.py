@@ -4,10 +4,12 @@ python benchmarks/presets.py FOLDER [--algos NAME ...] [--tasks ID ...] [--cores
 """
 
 import argparse
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from gres_gym import tune
+from gres_gym.methods.gres_plus import GresPlusSettings
 from gres_gym.training.presets import find_preset
 
 # For es and gres alike: the step budget of a trial, the threshold, and the number of trials.
@@ -22,22 +24,35 @@ TASKS = {
 }
 SEARCH = {"population": [8, 16, 32, 64], "sigma": "0.25:2.0", "learning_rate": "0.05:0.8"}
 
-# gres-plus starts from its preset, and keeps what sets the cost of a step.
+# gres-plus starts from its preset and keeps what sets the cost of a step. Its runs are so short that looking for the
+# threshold would take most of the time, so a trial is scored by its return after these steps.
+PLUS_STEPS = {
+    "CartPole-v1": 4_000,
+    "Pendulum-v1": 18_000,
+    "LunarLanderContinuous-v3": 19_000,
+    "LunarLander-v3": 32_000,
+}
 PLUS_COSTS = ("population", "group_size", "turn_length")
-PLUS_SEARCH = {"sigma": "0.7:2.5", "learning_rate": "0.1:0.6", "trace_decay": "0.55:0.92", "drift": "0.15:0.6"}
-PLUS_SEARCH |= {"drift_steps": "30:250", "damping": "0.05:0.5", "averaging": "0.3:0.85", "discount": "0.97:0.997"}
+# Each of these is searched within a factor of the preset's value, or of what that leaves to 1.
+PLUS_FACTORS = {"sigma": 1.6, "learning_rate": 1.8, "hidden_scale": 1.8, "drift": 1.7, "drift_steps": 2, "damping": 2}
+PLUS_REMAINDERS = {"discount": 2, "trace_decay": 1.6, "averaging": 1.8}
 
 
 def options(algo: str, env: str) -> dict[str, Any]:
     steps, threshold, trials = TASKS[env]
-    looks = {"eval_episodes": 10, "validation_episodes": 4}
     if algo != "gres-plus":
+        looks = {"eval_episodes": 10, "validation_episodes": 4}
         effort = {"steps": steps, "trials": trials, "seeds": 2, "confirm_seeds": 3, "preset": False}
-        return effort | {"threshold": threshold, "settings": looks, "search": SEARCH}
+        return effort | {"objective": "steps", "threshold": threshold, "settings": looks, "search": SEARCH}
     preset = find_preset(algo, env)
-    kept = {name: preset.settings[name] for name in PLUS_COSTS}
-    effort = {"trials": 48, "seeds": 2, "confirm_seeds": 10}
-    return effort | {"threshold": threshold, "settings": looks | kept, "search": PLUS_SEARCH}
+    start = GresPlusSettings(**{"decay_steps": preset.steps} | preset.settings).model_dump()
+    ranges = {name: (start[name] / x, start[name] * x) for name, x in PLUS_FACTORS.items()}
+    ranges |= {name: (1 - (1 - start[name]) * x, 1 - (1 - start[name]) / x) for name, x in PLUS_REMAINDERS.items()}
+    ranges |= {"decay_steps": (PLUS_STEPS[env], 4 * PLUS_STEPS[env])}
+    search = {name: ":".join(str(type(start[name])(x)) for x in ends) for name, ends in ranges.items()}
+    settings = {"eval_episodes": 8} | {name: start[name] for name in PLUS_COSTS}
+    effort = {"steps": PLUS_STEPS[env], "trials": 100, "seeds": 3, "confirm_seeds": 16}
+    return effort | {"settings": settings, "search": search}
 
 
 if __name__ == "__main__":
@@ -47,9 +62,10 @@ if __name__ == "__main__":
     parser.add_argument("--tasks", nargs="+", default=list(TASKS), choices=list(TASKS), metavar="ID")
     parser.add_argument("--cores", type=int)
     arguments = parser.parse_args()
-    for env in arguments.tasks:
-        for algo in arguments.algos:
+    for env, algo in product(arguments.tasks, arguments.algos):
+        if algo != "gres-plus" or env in PLUS_STEPS:
             out = arguments.folder / f"{algo}-{env}"
-            tuned = tune(algo, env, objective="steps", out=out, cores=arguments.cores, **options(algo, env))
-            before, after = 10**-tuned.starting_score, 10**-tuned.confirmed_score
-            print(algo, env, f"{before:,.0f} to {after:,.0f} steps", tuned.settings, flush=True)
+            tuned = tune(algo, env, out=out, cores=arguments.cores, **options(algo, env))
+            print(
+                algo, env, f"from {tuned.starting_score:.2f} to {tuned.confirmed_score:.2f}", tuned.settings, flush=True
+            )

@@ -22,7 +22,9 @@ from gres_gym.turns.credit import credit_rule
 
 _CREDIT_LIMIT = 4.0
 _EARLY_STEPS = 10_000
-_RESTRAINT_STEPS, _LEAST_RESTRAINT = 3000, 0.1
+_ADAPTING_STEPS, _LEAST_NOISE = 3000, 0.1
+_RELUCTANCE = 20
+"""Beyond its planned size, noise adapts this many times more slowly: a task that is quickly learnt needs no more."""
 _HIDDEN_PACE = 0.6
 """Hidden layers step less far for their noise, as most of it never reaches the action."""
 
@@ -50,7 +52,9 @@ class GresPlusSettings(CriticSettings):
     sigma_decay: Share = 0.5
     """The share of sigma that is gone after decay_steps."""
     noise_cost: Positive = 0.12
-    """Sigma shrinks, by up to tenfold, while larger noise earns less credit by more than this."""
+    """Sigma shrinks, by up to tenfold, while large noise costs more credit than this, and else grows back."""
+    late_noise: NonNegative = 0.5
+    """While noise costs less, sigma may grow by this share of itself, over about 300,000 steps."""
     drift: Share = 0.4
     """The share of the noise's variance that a whole group has in common, and that changes only slowly."""
     drift_steps: Count = 200
@@ -100,7 +104,7 @@ class GresPlus(Method):
         shapes = self._dense.shapes if self._dense and settings.whitening else []
         self.whiteners = [Whitener(rows + 1, settings.damping, parent) for rows, _ in shapes]
         self.drifts = self._group_noise(np.random.default_rng([self.seed, 2, 2]))
-        self.average, self.restraint = parent + 0, 1.0
+        self.average, self.noise_factor = parent + 0, 1.0
         # Members are drawn anew each round, so their own order is already a random one.
         turns = np.arange(settings.group_size).repeat(settings.turn_length)
         self._schedule = np.tile(turns, (len(self.drifts), 1))
@@ -124,7 +128,7 @@ class GresPlus(Method):
     def _sigma(self) -> float:
         settings = self.settings
         planned = (1 - settings.sigma_decay * self.progress) * (1 + settings.early_noise * self._earliness)
-        return settings.sigma * planned * self.restraint
+        return settings.sigma * planned * self.noise_factor
 
     def _group_noise(self, rng: np.random.Generator) -> Array:
         offsets = rng.integers(NOISE_OFFSETS, size=self.settings.population // self.settings.group_size)
@@ -184,7 +188,7 @@ class GresPlus(Method):
             changes.append(felt_change(parent[-1], members[-1], self._limits))
             layers = [projected(x, change, credit.reshape(-1)) for x, change in zip(inputs, changes, strict=True)]
             gradient = xp.concat([layer.reshape(-1) for layer in layers])
-            self._restrain(changes[-1], credit.reshape(-1))
+            self._adapt_noise(changes[-1], credit.reshape(-1))
         else:
             # Without a critic to foresee the rest of a turn, its first step's credit would miss much of it.
             gradient = self._weighted_noise(population, xp.mean(credit, axis=1) if self._is_blind else credit[:, 0])
@@ -194,11 +198,12 @@ class GresPlus(Method):
         self.parent = self.parent + self.rate * self._scales * step
         self.average = self.average + (1 - settings.averaging) * (self.parent - self.average)
 
-    def _restrain(self, changes: Array, credit: Array) -> None:
-        """Shrink the noise while it does more harm than `noise_cost`, and else let it grow back."""
-        surplus = self.settings.noise_cost - min(float(harm_of_noise(changes, credit)), 0.5)
-        pace = min(len(credit) / _RESTRAINT_STEPS, 0.3) * (1 - self._earliness)
-        self.restraint = min(max(self.restraint * math.exp(pace * min(surplus, 0.5)), _LEAST_RESTRAINT), 1.0)
+    def _adapt_noise(self, changes: Array, credit: Array) -> None:
+        """Shrink the noise while it does more harm than `noise_cost`, and else let it grow."""
+        surplus = min(max(self.settings.noise_cost - float(harm_of_noise(changes, credit)), -0.4), 0.4)
+        pace = min(len(credit) / _ADAPTING_STEPS, 0.3) * (1 - self._earliness)
+        factor = self.noise_factor * math.exp(pace * surplus / (_RELUCTANCE if self.noise_factor > 1 else 1))
+        self.noise_factor = min(max(factor, _LEAST_NOISE), 1 + self.settings.late_noise)
 
     def _weighted_noise(self, population: Population, fitness: Array) -> Array:
         """Σ fitness · noise over the members: the gradient of plain ES."""
