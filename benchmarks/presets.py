@@ -30,7 +30,7 @@ PLUS_STEPS = {
     "CartPole-v1": 4_000,
     "Pendulum-v1": 18_000,
     "LunarLanderContinuous-v3": 19_000,
-    "LunarLander-v3": 32_000,
+    "LunarLander-v3": 45_000,
 }
 PLUS_COSTS = ("population", "group_size", "turn_length")
 # Each of these is searched within a factor of the preset's value, or of what that leaves to 1.
@@ -51,7 +51,12 @@ def options(algo: str, env: str) -> dict[str, Any]:
     ranges |= {"decay_steps": (PLUS_STEPS[env], 4 * PLUS_STEPS[env])}
     search = {name: ":".join(str(type(start[name])(x)) for x in ends) for name, ends in ranges.items()}
     settings = {"eval_episodes": 8} | {name: start[name] for name in PLUS_COSTS}
-    effort = {"steps": PLUS_STEPS[env], "trials": 100, "seeds": 3, "confirm_seeds": 16}
+    effort = {
+        "steps": PLUS_STEPS[env],
+        "trials": 100 if PLUS_STEPS[env] < 20_000 else 60,
+        "seeds": 3,
+        "confirm_seeds": 16,
+    }
     return effort | {"settings": settings, "search": search}
 
 

@@ -8,8 +8,9 @@ from gres_gym import train
 from gres_gym.arenas.plan import Steps
 from gres_gym.methods.advantages import Advantages, discounted_sums, look_ahead
 from gres_gym.methods.critic import Critic, Transitions
+from gres_gym.methods.exploration import harm_of_noise
 from gres_gym.methods.gres_plus import GresPlusSettings
-from gres_gym.methods.projection import MOST_WHITENED, Whitener, felt_change, harm_of_noise, projected, with_ones
+from gres_gym.methods.projection import MOST_WHITENED, Whitener, felt_change, projected, with_ones
 from gres_gym.methods.replay import Replay, Stretches
 from gres_gym.policy.actions import ActionCodec
 

@@ -99,12 +99,12 @@ class Advantages(Stateful):
         self._sketch = None
         if features > MOST_INPUTS:
             self._sketch = like(reference, rng.standard_normal((features, MOST_INPUTS), np.float32))
-        self._inputs = inputs = min(features, MOST_INPUTS) + 2
-        self.critic = Critic(inputs, settings.critic_width or (32 if features <= 20 else 64), rng, reference)
+        self._inputs = min(features, MOST_INPUTS) + 2
+        self.critic = Critic(self._inputs, settings.critic_width or (32 if features <= 20 else 64), rng, reference)
         memory = max(settings.critic_memory, settings.population * settings.turn_length)
         self._usual = _Horizon(settings.discount, settings.trace_decay, memory)
         self._long = _Horizon._make(map(max, self._usual, _LEAST_FOR_PAY_AT_END))
-        self.replay = Replay(self._long.memory, inputs, reference)
+        self.replay = Replay(self._long.memory, self._inputs, reference)
         self.ages = like(reference, np.zeros((settings.population // settings.group_size, 1)))
         self.pays_at_end = 1
         """1 until some reward comes before an episode's last step."""
@@ -142,9 +142,9 @@ class Advantages(Stateful):
         advantages = standard_scores(discounted_sums(errors, carries), weights, floor)
         if curiosity > 0.01:
             before, after = xp.sum(steps.states[..., :-2] ** 2, axis=-1, dtype=xp.float64)
-            advantages += curiosity * standard_scores(
-                discounted_sums(centred((after - before) * goes_on, weights), carries), weights
-            )
+            # An episode's last state is always an unusual one, and falling into a hole is no discovery.
+            outward = centred((after - before) * goes_on, weights)
+            advantages += curiosity * standard_scores(discounted_sums(outward, carries), weights)
         return advantages
 
     def _horizon(self, record: Steps, ended: Array) -> _Horizon:

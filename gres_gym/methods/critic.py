@@ -71,7 +71,7 @@ class Critic(Stateful):
         differences *= xp.astype(-batch.discounts, xp.float32)[:, None]
         differences += starts
         leaks = 1 - batch.discounts
-        shares, leak = leaks / leaks.sum(), leaks.sum()
+        shares = leaks / (leak := leaks.sum())
 
         def errors_of(head: Array) -> Array:
             """With the level moved to where they add up to zero."""
@@ -88,7 +88,8 @@ class Critic(Stateful):
         self.head = self.head + xp.astype(xp.linalg.solve(system, xp.astype(wanted, xp.float64)), xp.float32)
         errors = errors_of(self.head)
         # TD can diverge where short episodes are cut off far from where they began. Then start again from zero.
-        if errors @ errors > _WORST_ERROR**2 * _spread(batch.rewards - shares * batch.rewards.sum()):
+        constants_errors = batch.rewards - shares * batch.rewards.sum()
+        if errors @ errors > _WORST_ERROR**2 * _spread(constants_errors):
             self.head = xp.zeros_like(self.head)
             errors = errors_of(self.head)
         return starts @ self.head + errors

@@ -12,24 +12,21 @@ from gres_gym.arrays import Array, like, namespace
 from gres_gym.errors import UsageError
 from gres_gym.methods.advantages import MOST_INPUTS, Advantages, CriticSettings, standard_scores
 from gres_gym.methods.base import Method
-from gres_gym.methods.projection import Whitener, felt_change, harm_of_noise, projected, with_ones
+from gres_gym.methods.exploration import Exploration, ExplorationSettings, earliness
+from gres_gym.methods.projection import Whitener, felt_change, projected, with_ones
 from gres_gym.methods.settings import Count, Momentum, NonNegative, Positive, Share, Widths
 from gres_gym.policy.network import MLP
 from gres_gym.policy.observations import Scaling
-from gres_gym.policy.population import NOISE_OFFSETS, Population, noise_rows, normal_table
+from gres_gym.policy.population import Population
 from gres_gym.seeding import SEED_RANGE, TRAINING
 from gres_gym.turns.credit import credit_rule
 
 _CREDIT_LIMIT = 4.0
-_EARLY_STEPS = 10_000
-_ADAPTING_STEPS, _LEAST_NOISE = 3000, 0.1
-_RELUCTANCE = 20
-"""Beyond its planned size, noise adapts this many times more slowly: a task that is quickly learnt needs no more."""
 _HIDDEN_PACE = 0.6
 """Hidden layers step less far for their noise, as most of it never reaches the action."""
 
 
-class GresPlusSettings(CriticSettings):
+class GresPlusSettings(ExplorationSettings, CriticSettings):
     mirrored: ClassVar[bool] = False
     streams: ClassVar[bool] = True
 
@@ -41,30 +38,16 @@ class GresPlusSettings(CriticSettings):
     """Members who take turns in one env."""
     turn_length: Count = 8
     """Steps in a turn."""
-    sigma: Positive = 1.0
-    """The size of the noise, in unit-scale weights. In the last layer it is divided by √(numbers in an action)."""
     learning_rate: Positive = 0.08
     """How far a step moves a layer's outputs, root mean square. It is scaled by layer as sigma is."""
     hidden_scale: NonNegative = 0.5
     """Multiplies sigma and learning_rate in the hidden layers. 0 freezes them."""
     decay: Share = 0.9
     """The share of the learning rate that is gone after decay_steps."""
-    sigma_decay: Share = 0.5
-    """The share of sigma that is gone after decay_steps."""
-    noise_cost: Positive = 0.12
-    """Sigma shrinks, by up to tenfold, while large noise costs more credit than this, and else grows back."""
-    late_noise: NonNegative = 0.5
-    """While noise costs less, sigma may grow by this share of itself, over about 300,000 steps."""
-    drift: Share = 0.4
-    """The share of the noise's variance that a whole group has in common, and that changes only slowly."""
-    drift_steps: Count = 200
-    """The steps for which a group's common noise lasts."""
     boldness: Share = 0.9
     """The share of a survival bonus that is refunded when an episode terminates. It fades over decay_steps."""
     curiosity: NonNegative = 0.5
     """The weight of early credit for moving away from the usual observations."""
-    early_noise: NonNegative = 1.0
-    """At first, sigma is larger by this many times itself. Like curiosity, this fades over about 10,000 steps."""
     credit: Literal["advantage", "paper", "own", "team"] = "advantage"
     """advantage asks a critic; the others share out the round's rewards as gres does."""
     projection: bool = True
@@ -103,11 +86,10 @@ class GresPlus(Method):
         self.advantages = Advantages(settings, features, self.seed, parent)
         shapes = self._dense.shapes if self._dense and settings.whitening else []
         self.whiteners = [Whitener(rows + 1, settings.damping, parent) for rows, _ in shapes]
-        self.drifts = self._group_noise(np.random.default_rng([self.seed, 2, 2]))
-        self.average, self.noise_factor = parent + 0, 1.0
+        self.exploration, self.average = Exploration(settings, self.seed, parent), parent + 0
         # Members are drawn anew each round, so their own order is already a random one.
         turns = np.arange(settings.group_size).repeat(settings.turn_length)
-        self._schedule = np.tile(turns, (len(self.drifts), 1))
+        self._schedule = np.tile(turns, (settings.population // settings.group_size, 1))
 
     @classmethod
     def memory_needed(cls, settings: Any, size: int) -> int:
@@ -121,23 +103,13 @@ class GresPlus(Method):
         return {"sigma": self._sigma, "learning_rate": self.rate, "td_error": float(self.advantages.error[0])}
 
     @property
-    def _earliness(self) -> float:
-        return math.exp(-self.steps / _EARLY_STEPS)
-
-    @property
     def _sigma(self) -> float:
-        settings = self.settings
-        planned = (1 - settings.sigma_decay * self.progress) * (1 + settings.early_noise * self._earliness)
-        return settings.sigma * planned * self.noise_factor
-
-    def _group_noise(self, rng: np.random.Generator) -> Array:
-        offsets = rng.integers(NOISE_OFFSETS, size=self.settings.population // self.settings.group_size)
-        return noise_rows(normal_table(self.seed, self.parent), offsets, len(self.parent))
+        return self.exploration.sigma(self.steps, self.progress)
 
     def sample(self, rng: np.random.Generator) -> Population:
         sigma, drift = self._sigma * self._scales, self.settings.drift
         population = self.gaussian(rng, math.sqrt(1 - drift) * sigma)
-        return replace(population, centres=self.parent + math.sqrt(drift) * sigma * self.drifts)
+        return replace(population, centres=self.parent + math.sqrt(drift) * sigma * self.exploration.drifts)
 
     def plan(self) -> Plan:
         population, settings = self.ask(), self.settings
@@ -152,8 +124,7 @@ class GresPlus(Method):
             credit = self._credit(record)
             if self.steps:  # The first generation played before there was a normaliser.
                 self._ascend(plan.population, record, credit, scaling)
-        kept = math.exp(-settings.group_size * settings.turn_length / settings.drift_steps)
-        self.drifts = kept * self.drifts + math.sqrt(1 - kept**2) * self._group_noise(self._rng)
+        self.exploration.drift(self._rng)
         self.end_generation(count)
 
     def _credit(self, record: Steps) -> Array:
@@ -161,7 +132,7 @@ class GresPlus(Method):
         xp, settings = namespace(record.rewards), self.settings
         turns = (-1, settings.group_size, settings.turn_length)
         if settings.credit == "advantage":
-            boldness, curiosity = settings.boldness * (1 - self.progress), settings.curiosity * self._earliness
+            boldness, curiosity = settings.boldness * (1 - self.progress), settings.curiosity * earliness(self.steps)
             if self._is_blind:  # Nor can it then tell a novel state, or a dangerous one.
                 boldness, curiosity, nothing = 0.0, 0.0, record.observations[..., :0]
                 record = replace(record, observations=nothing, next_observations=nothing)
@@ -188,7 +159,7 @@ class GresPlus(Method):
             changes.append(felt_change(parent[-1], members[-1], self._limits))
             layers = [projected(x, change, credit.reshape(-1)) for x, change in zip(inputs, changes, strict=True)]
             gradient = xp.concat([layer.reshape(-1) for layer in layers])
-            self._adapt_noise(changes[-1], credit.reshape(-1))
+            self.exploration.adapt(changes[-1], credit.reshape(-1), self.steps)
         else:
             # Without a critic to foresee the rest of a turn, its first step's credit would miss much of it.
             gradient = self._weighted_noise(population, xp.mean(credit, axis=1) if self._is_blind else credit[:, 0])
@@ -198,17 +169,11 @@ class GresPlus(Method):
         self.parent = self.parent + self.rate * self._scales * step
         self.average = self.average + (1 - settings.averaging) * (self.parent - self.average)
 
-    def _adapt_noise(self, changes: Array, credit: Array) -> None:
-        """Shrink the noise while it does more harm than `noise_cost`, and else let it grow."""
-        surplus = min(max(self.settings.noise_cost - float(harm_of_noise(changes, credit)), -0.4), 0.4)
-        pace = min(len(credit) / _ADAPTING_STEPS, 0.3) * (1 - self._earliness)
-        factor = self.noise_factor * math.exp(pace * surplus / (_RELUCTANCE if self.noise_factor > 1 else 1))
-        self.noise_factor = min(max(factor, _LEAST_NOISE), 1 + self.settings.late_noise)
-
     def _weighted_noise(self, population: Population, fitness: Array) -> Array:
         """Σ fitness · noise over the members: the gradient of plain ES."""
         drift, of_groups = self.settings.drift, namespace(fitness).sum(fitness.reshape(population.groups, -1), axis=1)
-        return math.sqrt(1 - drift) * population.combine(fitness) + math.sqrt(drift) * (of_groups @ self.drifts)
+        own, common = population.combine(fitness), of_groups @ self.exploration.drifts
+        return math.sqrt(1 - drift) * own + math.sqrt(drift) * common
 
     def _unit_step(self, gradient: Array, inputs: list[Array], valid: Array) -> Array:
         """Along the gradient, as far as moves each layer's outputs by 1 or, without whitening, its weights."""

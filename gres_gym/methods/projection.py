@@ -36,12 +36,6 @@ def projected(inputs: Array, changes: Array, credit: Array) -> Array:
     return inputs.T @ (changes * (credit / xp.vecdot(inputs, inputs))[:, None])
 
 
-def harm_of_noise(changes: Array, credit: Array) -> Array:
-    """How far the mean credit falls when each step is weighted by the square of its output change."""
-    squares = changes * changes
-    return credit.sum() / len(credit) - (credit @ squares).sum() / (squares.sum() + 1e-30)
-
-
 class Whitener(Stateful):
     """Turns one layer's gradient into a step that moves its outputs by 1, root mean square."""
 
