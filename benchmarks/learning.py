@@ -96,9 +96,6 @@ VARIANTS = [
     ("LunarLanderContinuous-v3", "paid at the end", PayAtEnd, 200, 1_000_000),
 ]
 ABLATIONS: dict[str, dict[str, Any]] = {
-    "credit=paper": {"credit": "paper"},
-    "projection=false": {"projection": False},
-    "whitening=false": {"whitening": False},
     "drift=0": {"drift": 0},
     "curiosity=0": {"curiosity": 0},
     "noise_cost=9 late_noise=0": {"noise_cost": 9, "late_noise": 0},
@@ -254,9 +251,7 @@ def ablation(bench: Bench) -> str:
     tasks = [*CLASSIC, "LunarLanderContinuous-v3"]
     rows = [["default", *(steps_cell(bench.without_preset("gres-plus", env)) for env in tasks)]]
     for name, settings in ABLATIONS.items():
-        cells = [
-            steps_cell(bench.without_preset("gres-plus", env, name, most_seeds=3, settings=settings)) for env in tasks
-        ]
+        cells = [steps_cell(bench.without_preset("gres-plus", env, name, settings=settings)) for env in tasks]
         rows.append([f"`{name}`", *cells])
     return markdown(["steps", *(env.partition("-")[0] for env in tasks)], rows)
 

@@ -94,10 +94,9 @@ def ppo() -> str:
     rows = []
     with on_cores(1):
         for env in ("Pendulum-v1", *CLASSIC):
-            theirs, ours = (
-                rate("ppo", env, seconds=3),
-                [rate("gres-plus", env, seconds=1, preset=x) for x in (True, False)],
-            )
+            # The critic works hardest at the start, so ours is the rate of a whole run with its usual budget.
+            theirs = rate("ppo", env, seconds=4)
+            ours = [statistics.median(rate("gres-plus", env, preset=x) for _ in range(3)) for x in (True, False)]
             rows.append([env, count(theirs), *(f"{count(x)} (**{x / theirs:.0f}×**)" for x in ours)])
     return markdown(["steps/s on 1 core", "tuned PPO", "`gres-plus`, preset", "`gres-plus`, no preset"], rows)
 
@@ -193,7 +192,7 @@ def shapes() -> str:
         (32,) * 4,
         (32,) * 8,
     ]
-    cells = [(x, 512) for x in hidden] + [((32, 32), population) for population in (2, 8, 32, 128)]
+    cells = [(x, 512) for x in hidden] + [((32, 32), population) for population in (2, 4, 8, 16, 32, 128)]
     rates = [
         rate("es", "Pendulum-v1", {"hidden": x, "population": n}, seconds=0.3, preset=False, workers=1)
         for x, n in cells

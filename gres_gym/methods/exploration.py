@@ -23,18 +23,15 @@ class ExplorationSettings(EvolutionSettings):
     noise_cost: Positive = 0.12
     """Sigma shrinks, by up to tenfold, while large noise costs more credit than this, and else grows back."""
     early_noise: NonNegative = 1.0
-    """At first, sigma is larger by this many times itself. Like curiosity, this fades over about 10,000 steps."""
+    """At first, sigma is larger by this many times itself. It fades over 10,000 steps, or ends at a positive reward."""
+    curiosity: NonNegative = 0.5
+    """The weight of credit for moving away from the usual observations. It fades and ends as early_noise does."""
     late_noise: NonNegative = 0.5
     """While noise is cheap, sigma may grow by this share of itself, over about 300,000 steps."""
     drift: Share = 0.4
     """The share of the noise's variance that a whole group has in common, and that changes only slowly."""
     drift_steps: Count = 200
     """The steps for which a group's common noise lasts."""
-
-
-def earliness(steps: int) -> float:
-    """From 1 at the start of a run towards 0."""
-    return math.exp(-steps / _EARLY_STEPS)
 
 
 def harm_of_noise(changes: Array, credit: Array) -> Array:
@@ -50,25 +47,39 @@ class Exploration(Stateful):
         """Each group's common noise, of unit variance."""
         self.factor = 1.0
         """What adapting has made of the planned sigma."""
+        self.earliness = 1.0
+        """From 1 at the start of a run towards 0."""
+        self.is_unpaid = 1
+        """1 until some reward is above zero."""
+
+    @property
+    def searching(self) -> float:
+        """How much to search blindly. Where rewards show the way, a novel state is often just a robot on its back."""
+        return self.earliness * self.is_unpaid
 
     def _group_noise(self, rng: np.random.Generator) -> Array:
         offsets = rng.integers(NOISE_OFFSETS, size=self._settings.population // self._settings.group_size)
         return noise_rows(self._table, offsets, self._size)
 
-    def sigma(self, steps: int, progress: float) -> float:
+    def sigma(self, progress: float) -> float:
         settings = self._settings
-        planned = (1 - settings.sigma_decay * progress) * (1 + settings.early_noise * earliness(steps))
+        planned = (1 - settings.sigma_decay * progress) * (1 + settings.early_noise * self.searching)
         return settings.sigma * planned * self.factor
 
-    def adapt(self, changes: Array, credit: Array, steps: int) -> None:
+    def adapt(self, changes: Array, credit: Array) -> None:
         """Shrink the noise while it does more harm than `noise_cost`, and else let it grow."""
         surplus = min(max(self._settings.noise_cost - float(harm_of_noise(changes, credit)), -0.4), 0.4)
-        pace = min(len(credit) / _ADAPTING_STEPS, 0.3) * (1 - earliness(steps))
+        pace = min(len(credit) / _ADAPTING_STEPS, 0.3) * (1 - self.earliness)
         factor = self.factor * math.exp(pace * surplus / (_RELUCTANCE if self.factor > 1 else 1))
         self.factor = min(max(factor, _LEAST_FACTOR), 1 + self._settings.late_noise)
 
-    def drift(self, rng: np.random.Generator) -> None:
-        """Move the groups' noise on by one round."""
+    def note_pay(self, rewards: Array) -> None:
+        if self.is_unpaid and (rewards > 0).any():
+            self.is_unpaid = 0
+
+    def move_on(self, steps: int, rng: np.random.Generator) -> None:
+        """Let the groups' noise drift, after a round of so many steps."""
         settings = self._settings
+        self.earliness *= math.exp(-steps / _EARLY_STEPS)
         kept = math.exp(-settings.group_size * settings.turn_length / settings.drift_steps)
         self.drifts = kept * self.drifts + math.sqrt(1 - kept**2) * self._group_noise(rng)

@@ -12,7 +12,7 @@ from gres_gym.arrays import Array, like, namespace
 from gres_gym.errors import UsageError
 from gres_gym.methods.advantages import MOST_INPUTS, Advantages, CriticSettings, standard_scores
 from gres_gym.methods.base import Method
-from gres_gym.methods.exploration import Exploration, ExplorationSettings, earliness
+from gres_gym.methods.exploration import Exploration, ExplorationSettings
 from gres_gym.methods.projection import Whitener, felt_change, projected, with_ones
 from gres_gym.methods.settings import Count, Momentum, NonNegative, Positive, Share, Widths
 from gres_gym.policy.network import MLP
@@ -46,8 +46,6 @@ class GresPlusSettings(ExplorationSettings, CriticSettings):
     """The share of the learning rate that is gone after decay_steps."""
     boldness: Share = 0.9
     """The share of a survival bonus that is refunded when an episode terminates. It fades over decay_steps."""
-    curiosity: NonNegative = 0.5
-    """The weight of early credit for moving away from the usual observations."""
     credit: Literal["advantage", "paper", "own", "team"] = "advantage"
     """advantage asks a critic; the others share out the round's rewards as gres does."""
     projection: bool = True
@@ -104,7 +102,7 @@ class GresPlus(Method):
 
     @property
     def _sigma(self) -> float:
-        return self.exploration.sigma(self.steps, self.progress)
+        return self.exploration.sigma(self.progress)
 
     def sample(self, rng: np.random.Generator) -> Population:
         sigma, drift = self._sigma * self._scales, self.settings.drift
@@ -117,14 +115,15 @@ class GresPlus(Method):
         return Plan(population, seeds, settings.turn_length, self._schedule, settings.action_noise)
 
     def learn(self, plan: Plan, trace: Trace, scaling: Scaling) -> None:
-        settings, record = self.settings, trace.record
+        record = trace.record
         assert record is not None
         count = int(record.valid.sum())
         if count:
+            self.exploration.note_pay(record.rewards)
             credit = self._credit(record)
             if self.steps:  # The first generation played before there was a normaliser.
                 self._ascend(plan.population, record, credit, scaling)
-        self.exploration.drift(self._rng)
+        self.exploration.move_on(count, self._rng)
         self.end_generation(count)
 
     def _credit(self, record: Steps) -> Array:
@@ -132,7 +131,10 @@ class GresPlus(Method):
         xp, settings = namespace(record.rewards), self.settings
         turns = (-1, settings.group_size, settings.turn_length)
         if settings.credit == "advantage":
-            boldness, curiosity = settings.boldness * (1 - self.progress), settings.curiosity * earliness(self.steps)
+            boldness, curiosity = (
+                settings.boldness * (1 - self.progress),
+                settings.curiosity * self.exploration.searching,
+            )
             if self._is_blind:  # Nor can it then tell a novel state, or a dangerous one.
                 boldness, curiosity, nothing = 0.0, 0.0, record.observations[..., :0]
                 record = replace(record, observations=nothing, next_observations=nothing)
@@ -159,7 +161,7 @@ class GresPlus(Method):
             changes.append(felt_change(parent[-1], members[-1], self._limits))
             layers = [projected(x, change, credit.reshape(-1)) for x, change in zip(inputs, changes, strict=True)]
             gradient = xp.concat([layer.reshape(-1) for layer in layers])
-            self.exploration.adapt(changes[-1], credit.reshape(-1), self.steps)
+            self.exploration.adapt(changes[-1], credit.reshape(-1))
         else:
             # Without a critic to foresee the rest of a turn, its first step's credit would miss much of it.
             gradient = self._weighted_noise(population, xp.mean(credit, axis=1) if self._is_blind else credit[:, 0])
