@@ -1,4 +1,4 @@
-"""The searches behind the presets, on seeds kept for tuning. Each prints what its winner changes.
+"""The searches behind the es and gres presets, and ones around gres-plus's. Each prints what its winner changes.
 
 python benchmarks/presets.py FOLDER [--algos NAME ...] [--tasks ID ...] [--cores N]
 """
@@ -24,15 +24,15 @@ TASKS = {
 }
 SEARCH = {"population": [8, 16, 32, 64], "sigma": "0.25:2.0", "learning_rate": "0.05:0.8"}
 
-# gres-plus starts from its preset and keeps what sets the cost of a step. Its runs are so short that looking for the
-# threshold would take most of the time, so a trial is scored by its return after these steps.
+# gres-plus starts from its preset, and keeps its schedule and what sets the cost of a step. Its runs are so short that
+# looking for the threshold would take most of the time, so a trial is scored by its return after these steps.
 PLUS_STEPS = {
     "CartPole-v1": 4_000,
     "Pendulum-v1": 18_000,
-    "LunarLanderContinuous-v3": 19_000,
+    "LunarLanderContinuous-v3": 30_000,
     "LunarLander-v3": 45_000,
 }
-PLUS_COSTS = ("population", "group_size", "turn_length")
+PLUS_KEPT = ("decay_steps", "population", "group_size", "turn_length")
 # Each of these is searched within a factor of the preset's value, or of what that leaves to 1.
 PLUS_FACTORS = {"sigma": 1.6, "learning_rate": 1.8, "hidden_scale": 1.8, "drift": 1.7, "drift_steps": 2, "damping": 2}
 PLUS_REMAINDERS = {"discount": 2, "trace_decay": 1.6, "averaging": 1.8}
@@ -48,9 +48,8 @@ def options(algo: str, env: str) -> dict[str, Any]:
     start = GresPlusSettings(**{"decay_steps": preset.steps} | preset.settings).model_dump()
     ranges = {name: (start[name] / x, start[name] * x) for name, x in PLUS_FACTORS.items()}
     ranges |= {name: (1 - (1 - start[name]) * x, 1 - (1 - start[name]) / x) for name, x in PLUS_REMAINDERS.items()}
-    ranges |= {"decay_steps": (PLUS_STEPS[env], 4 * PLUS_STEPS[env])}
     search = {name: ":".join(str(type(start[name])(x)) for x in ends) for name, ends in ranges.items()}
-    settings = {"eval_episodes": 8} | {name: start[name] for name in PLUS_COSTS}
+    settings = {"eval_episodes": 8} | {name: start[name] for name in PLUS_KEPT}
     effort = {
         "steps": PLUS_STEPS[env],
         "trials": 100 if PLUS_STEPS[env] < 20_000 else 60,

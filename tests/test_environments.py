@@ -230,13 +230,17 @@ def test_a_convolutional_policy_learns_from_pixels(train, algo, options):
 
 
 @pytest.mark.parametrize(
-    ("algo", "options"),
-    [("gres", {"population": 8}), ("gres-plus", {"population": 8, "group_size": 4, "turn_length": 5})],
+    ("algo", "game", "options"),
+    # In so few steps, Breakout gives members unequal returns, and Pong surely gives some step a reward.
+    [
+        ("gres", "Breakout", {"population": 8}),
+        ("gres-plus", "Pong", {"population": 8, "group_size": 4, "turn_length": 5}),
+    ],
 )
-def test_an_atari_game_trains_and_reloads(train, algo, options):
+def test_an_atari_game_trains_and_reloads(train, algo, game, options):
     pytest.importorskip("ale_py")
     wrappers, seen = ["GrayscaleObservation"], []
-    run = train(algo, "ALE/Breakout-v5", steps=400, env_kwargs={"max_episode_steps": 100}, wrappers=wrappers, workers=1,
+    run = train(algo, f"ALE/{game}-v5", steps=400, env_kwargs={"max_episode_steps": 100}, wrappers=wrappers, workers=1,
                 eval_episodes=1, callbacks=[lambda now: seen.append(now.policy())], **options)  # fmt: skip
     frames = np.random.default_rng(0).integers(256, size=(20, 210, 160), dtype=np.uint8)
     assert (load(run.dir).predict(frames)[0] == seen[-1].predict(frames)[0]).all()

@@ -8,7 +8,7 @@ from gres_gym import train
 from gres_gym.arenas.plan import Steps
 from gres_gym.methods.advantages import Advantages, discounted_sums, look_ahead
 from gres_gym.methods.critic import Critic, Transitions
-from gres_gym.methods.exploration import harm_of_noise
+from gres_gym.methods.exploration import Exploration, harm_of_noise
 from gres_gym.methods.gres_plus import GresPlusSettings
 from gres_gym.methods.projection import MOST_WHITENED, Whitener, felt_change, projected, with_ones
 from gres_gym.methods.replay import Replay, Stretches
@@ -107,6 +107,18 @@ def test_advantages_ignore_units(units):
     np.testing.assert_allclose(advantages(**units), advantages(), atol=0.1)
 
 
+def test_remembered_terminations_get_the_present_refund():
+    # Every other step terminates, and a refund of 0.5 · 1 / (1 − 0.9) makes the two states worth 6.4 and 6.
+    rng, settings = np.random.default_rng(0), GresPlusSettings(population=16, group_size=4, discount=0.9)
+    scorer, ends = Advantages(settings, 1, 0, CPU), np.tile([False, True], (4, 16))
+    seen, never = ends[..., None].astype(np.float32), np.zeros_like(ends)
+    record = Steps(seen, 1 - seen, seen[..., :0], np.ones(ends.shape), ends, never, ~never)
+    for boldness in [1.0] * 10 + [0.5] * 5:
+        scorer.score(record, 3.0, boldness, 0.0, rng)
+    standardised = np.float32([[-1, 0, 1], [1, 0, 1]])
+    np.testing.assert_allclose(scorer.critic.values(standardised), [6.4, 6], atol=0.05)
+
+
 def test_flat_rewards_earn_no_credit():
     assert abs(advantages(reward_scale=0, reward_offset=-1)).max() < 0.01
 
@@ -126,6 +138,25 @@ def test_harm_of_noise_sees_curvature_and_not_slope(rng):
     changes = rng.normal(size=(200_000, 1))
     assert harm_of_noise(changes, 5 - changes[:, 0] ** 2) == pytest.approx(2, abs=0.05)
     assert harm_of_noise(changes, 5 + changes[:, 0]) == pytest.approx(0, abs=0.03)
+
+
+@pytest.mark.parametrize(("curvature", "factor"), [(1, 0.1), (0, 1.5)])
+def test_noise_adapts_to_its_harm_within_bounds(rng, curvature, factor):
+    exploration = Exploration(GresPlusSettings(), 0, np.zeros(3, np.float32))
+    for _ in range(1000):
+        changes = rng.normal(size=(512, 1))
+        exploration.adapt(changes, changes[:, 0] - curvature * changes[:, 0] ** 2)
+        exploration.move_on(512, rng)
+    assert exploration.sigma(progress=0) == pytest.approx(factor, rel=0.02)
+
+
+def test_the_blind_search_ends_at_the_first_positive_reward():
+    exploration = Exploration(GresPlusSettings(), 0, np.zeros(3, np.float32))
+    sigmas = []
+    for rewards in ([-1.0, 0.0], [-1.0, 0.1], [-1.0, -1.0]):
+        exploration.note_pay(np.array(rewards))
+        sigmas.append((exploration.sigma(progress=0), exploration.searching))
+    assert sigmas == [(2, 1), (1, 0), (1, 0)]
 
 
 def test_noise_that_the_clip_swallows_is_not_felt():
@@ -187,6 +218,10 @@ class PayAtEnd(gym.Wrapper):
 
 def test_learns_from_pay_at_the_end(tmp_path):
     assert mean_return(tmp_path, "CartPole-v1", 40_000, wrappers=[PayAtEnd]) > 200
+
+
+def test_learns_a_task_that_the_first_noise_is_too_large_for(tmp_path):
+    assert mean_return(tmp_path, "InvertedDoublePendulum-v5", 80_000) > 5000
 
 
 class Bandit(gym.Env):
