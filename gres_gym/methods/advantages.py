@@ -77,9 +77,9 @@ def look_ahead(states: Array, rewards: Array, stops: Array, goes_on: Array, vali
 
     The steps have the axes (groups, steps), and the result one row a valid step.
     """
-    xp, breaks = namespace(valid), goes_on == 0
-    breaks[:, -1] = True
-    firsts, breaks = xp.nonzero(valid.reshape(-1))[0], xp.nonzero(breaks.reshape(-1))[0]
+    xp, is_break = namespace(valid), goes_on == 0
+    is_break[:, -1] = True
+    firsts, breaks = xp.nonzero(valid.reshape(-1))[0], xp.nonzero(is_break.reshape(-1))[0]
     lasts = xp.minimum(firsts + (_LOOKAHEAD - 1), breaks[xp.searchsorted(breaks, firsts)])
     returns = discounted_sums(rewards, discount * goes_on, _LOOKAHEAD).reshape(-1)[firsts]
     reach, stopped = discount ** xp.astype(lasts - firsts, xp.float64), stops.reshape(-1)[lasts]
@@ -153,8 +153,10 @@ class Advantages(Stateful):
             self.pays_at_end = 0
         self.steps += int(record.valid.sum())
         self.truncations += int((record.truncated & ~record.terminated).sum())
-        if self.pays_at_end or self.steps > _SHORT_EPISODE * self.truncations:
-            return self._long if self.pays_at_end else self._usual
+        if self.pays_at_end:
+            return self._long
+        if self.steps > _SHORT_EPISODE * self.truncations:
+            return self._usual
         # Beyond a time limit there is no data, only the critic's own guess, and that can feed on itself.
         # A power of two keeps the discount steady: a mix of discounts in the memory would look like reward.
         cap = 1 - 0.5 ** math.ceil(math.log2(self.steps / self.truncations))

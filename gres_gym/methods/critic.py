@@ -73,9 +73,9 @@ class Critic(Stateful):
         leaks = 1 - batch.discounts
         shares = leaks / (leak := leaks.sum())
 
-        def errors_of(head: Array) -> Array:
-            """With the level moved to where they add up to zero."""
-            unexplained = batch.rewards - differences @ head
+        def settle_level() -> Array:
+            """Move the level to where the errors add up to zero, and return them."""
+            unexplained = batch.rewards - differences @ self.head
             self.level = unexplained.sum().reshape(1) / leak
             return xp.astype(unexplained - leaks * self.level, xp.float32)
 
@@ -84,14 +84,14 @@ class Critic(Stateful):
         # The floor stays above rounding errors where all inputs are alike.
         variance = (centred.reshape(-1) @ centred.reshape(-1) / count).clip(1e-3, 1e30) / len(self.head)
         system = centred.T @ differences + (_CAUTION + _DECAY * count) * variance * self._identity
-        wanted = errors_of(self.head) @ centred - _DECAY * count * variance * self.head
+        wanted = settle_level() @ centred - _DECAY * count * variance * self.head
         self.head = self.head + xp.astype(xp.linalg.solve(system, xp.astype(wanted, xp.float64)), xp.float32)
-        errors = errors_of(self.head)
+        errors = settle_level()
         # TD can diverge where short episodes are cut off far from where they began. Then start again from zero.
         constants_errors = batch.rewards - shares * batch.rewards.sum()
         if errors @ errors > _WORST_ERROR**2 * _spread(constants_errors):
             self.head = xp.zeros_like(self.head)
-            errors = errors_of(self.head)
+            errors = settle_level()
         return starts @ self.head + errors
 
     def gradient(self, inputs: Array, targets: Array, head: Array) -> Array:

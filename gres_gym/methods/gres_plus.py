@@ -131,10 +131,8 @@ class GresPlus(Method):
         xp, settings = namespace(record.rewards), self.settings
         turns = (-1, settings.group_size, settings.turn_length)
         if settings.credit == "advantage":
-            boldness, curiosity = (
-                settings.boldness * (1 - self.progress),
-                settings.curiosity * self.exploration.searching,
-            )
+            boldness = settings.boldness * (1 - self.progress)
+            curiosity = settings.curiosity * self.exploration.searching
             if self._is_blind:  # Nor can it then tell a novel state, or a dangerous one.
                 boldness, curiosity, nothing = 0.0, 0.0, record.observations[..., :0]
                 record = replace(record, observations=nothing, next_observations=nothing)
