@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import venv
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,11 @@ def rate(algo: str, env: Any, settings: dict[str, Any] | None = None, **options:
     """Training steps a second, for whole generations."""
     done = run(algo, env, settings=UNSCORED | (settings or {}), **options)
     return done.steps / done.train_seconds
+
+
+def median_pair(ours: Callable[[], float], theirs: Callable[[], float]) -> tuple[float, float]:
+    """Of three pairs of rates, that with the middle ratio. Taking turns evens out a machine whose speed drifts."""
+    return sorted(((ours(), theirs()) for _ in range(3)), key=lambda pair: pair[0] / pair[1])[1]
 
 
 def peer(environment: str, script: str, *arguments: Any) -> float:

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,19 @@ from unittest.mock import patch
 
 import bare_loop
 import psutil
-from common import UNSCORED, all_cores, geometric_mean, hardware, markdown, on_cores, peer, rate, replace_section, run
+from common import (
+    UNSCORED,
+    all_cores,
+    geometric_mean,
+    hardware,
+    markdown,
+    median_pair,
+    on_cores,
+    peer,
+    rate,
+    replace_section,
+    run,
+)
 
 from gres_gym.arenas.crew import OneProcess
 from gres_gym.methods.registry import BUILT_IN
@@ -70,8 +83,11 @@ def bare() -> str:
         for name, settings in (("default", {algo: {} for algo in wide}), ("64", wide)):
             row = [env, name]
             for algo in wide:
-                theirs = bare_loop.bare_rate(env, bare_loop.record(algo, env, settings[algo], steps), cores)
-                ours = rate(algo, env, settings[algo], steps=steps, preset=False, workers=cores)
+                episodes = bare_loop.record(algo, env, settings[algo], steps)
+                ours, theirs = median_pair(
+                    partial(rate, algo, env, settings[algo], steps=steps, preset=False, workers=cores),
+                    partial(bare_loop.bare_rate, env, episodes, cores),
+                )
                 row.append(f"{count(ours)} of {count(theirs)} (**{ours / theirs:.0%}**)")
             rows.append(row)
     return markdown(["steps/s, ours of the bare loop's", "groups", "`es`", "`gres`", "`gres-plus`"], rows)

@@ -119,11 +119,11 @@ def test_every_arena_plays_the_same_episodes_as_group_turn_env(name, policy, noi
 @pytest.mark.parametrize("name", ["numba", "cpu", pytest.param("cuda", marks=NEEDS_GPU)])
 def test_every_arena_streams_the_same_steps(name):
     architecture, plan = plan_for("recurrent", population=60, sigma=2)
-    plan = replace(plan, schedule=np.random.default_rng(0).integers(3, size=(20, 17)))
+    plan = replace(plan, schedule=np.random.default_rng(0).integers(3, size=(20, 4)))
     arenas, truncations = [arena(x, architecture) for x in (name, "gymnasium")], 0
     for generation in range(4):
         ours, expected = (
-            x.play(replace(plan, seeds=plan.seeds + 100 * generation), SCALING, 17).to(None) for x in arenas
+            x.play(replace(plan, seeds=plan.seeds + 100 * generation), SCALING, 16).to(None) for x in arenas
         )
         np.testing.assert_allclose(ours.scores, expected.scores)
         for field, values in expected.record.arrays().items():
@@ -135,7 +135,7 @@ def test_every_arena_streams_the_same_steps(name):
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_a_vector_env_streams_true_final_observations_and_marks_reset_steps(mode):
     architecture, plan = plan_for("mlp", population=24)
-    record = arena(mode, architecture).play(replace(plan, schedule=np.zeros((8, 60), int)), SCALING, 60).record
+    record = arena(mode, architecture).play(replace(plan, schedule=np.zeros((8, 15), int)), SCALING, 60).record
     fell = record.terminated & record.valid
     assert fell.any()
     assert (np.abs(record.next_observations[fell][:, 2]) > 0.2).all()

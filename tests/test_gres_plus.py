@@ -52,7 +52,7 @@ def test_replay_keeps_the_latest_rows(rng):
         replay.add(Stretches(np.stack([with_ones(rows[:, None])] * 2), np.stack([rows] * 3)))
     assert set(replay.sample(200, 5, rng).outcomes[0]) == {4, 5, 6, 7, 8}
     assert set(replay.sample(200, 2, rng).states[1, :, 0]) == {7, 8}
-    np.testing.assert_allclose(replay.mean_and_scale(), [[4, 0], [1 / np.std(range(9)), 1]], rtol=1e-6)
+    np.testing.assert_allclose(replay.scaling()[:2], [[4, 0], [1 / np.std(range(9)), 1]], rtol=1e-6)
 
 
 def test_critic_gradient_matches_finite_differences(rng):
@@ -119,6 +119,15 @@ def test_remembered_terminations_get_the_present_refund():
     np.testing.assert_allclose(scorer.critic.values(standardised), [6.4, 6], atol=0.05)
 
 
+@pytest.mark.parametrize(("foresight_steps", "horizon"), [(1, 1000), (128, 1000), (256, 100), (10**9, 10)])
+def test_the_horizon_grows_geometrically_from_ten_steps(rng, foresight_steps, horizon):
+    # With a reward of 1 for ever, the value is the horizon. One round is 128 steps.
+    settings = GresPlusSettings(population=16, group_size=4, discount=0.999, foresight_steps=foresight_steps)
+    scorer, seen, never = Advantages(settings, 1, 0, CPU), np.zeros((4, 32, 1), np.float32), np.zeros((4, 32), bool)
+    scorer.score(Steps(seen, seen, seen[..., :0], np.ones((4, 32)), never, never, ~never), 3.0, 0.0, 0.0, rng)
+    assert scorer.critic.values(np.float32([[0, 0, 1]])) == pytest.approx(horizon, rel=1e-3)
+
+
 def test_flat_rewards_earn_no_credit():
     assert abs(advantages(reward_scale=0, reward_offset=-1)).max() < 0.01
 
@@ -146,7 +155,7 @@ def test_noise_adapts_to_its_harm_within_bounds(rng, curvature, factor):
     for _ in range(1000):
         changes = rng.normal(size=(512, 1))
         exploration.adapt(changes, changes[:, 0] - curvature * changes[:, 0] ** 2)
-        exploration.move_on(512, rng)
+        exploration.move_on(512, 1, rng)
     assert exploration.sigma(progress=0) == pytest.approx(factor, rel=0.02)
 
 
@@ -203,6 +212,27 @@ def test_presets_learn(tmp_path, env, least):
 )
 def test_variants_learn(tmp_path, settings):
     assert mean_return(tmp_path, "CartPole-v1", 20_000, **settings) > 100
+
+
+def generation_lengths(train, **options):
+    seen = [0]
+    run = train("gres-plus", "CartPole-v1", steps=200_000, callbacks=[lambda now: seen.append(now.steps)], **options)
+    return run, np.diff(seen)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"projection": False, "hidden": ()}, {"bank": "torch", "hidden": 16}], ids=str
+)
+def test_generations_grow_as_the_rate_falls_and_the_policy_stays_good(train, settings):
+    run, lengths = generation_lengths(train, **settings)
+    assert (lengths[0], lengths[-1]) == (512, 2560)
+    assert (np.diff(lengths) >= 0).all()
+    assert 0.975 * 200_000 < run.steps <= 200_000
+    assert run.mean_return > 475
+
+
+def test_generations_keep_to_one_round_at_a_steady_rate(train):
+    assert set(generation_lengths(train, decay=0)[1]) == {512}
 
 
 class PayAtEnd(gym.Wrapper):

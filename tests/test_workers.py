@@ -26,6 +26,11 @@ def workers_alive():
             {"steps": 8000, "population": 280, "episodes": 2, "action_noise": 0.2},
         ),
         ("gres-plus", "toys:Echo-v0", {"steps": 5000, "policy": "recurrent"}),
+        (
+            "gres-plus",
+            lambda: gym.make("CartPole-v1"),
+            {"steps": 5000, "population": 12, "group_size": 2, "turn_length": 3},
+        ),
         ("es", "BipedalWalker-v3", {"steps": 900, "population": 6, "env_kwargs": {"max_episode_steps": 50}}),
         ("cem", Spot, {"steps": 600, "population": 24}),
         ("gres", "Acrobot-v1", {"steps": 200_000, "population": 512}),

@@ -106,9 +106,9 @@ def test_it_works_inside_vector_envs():
 
 
 def test_a_script_holds_across_resets():
-    env = make()
-    env.follow([2, 2, 0, 1])
-    assert [*play(env, 2)[0], *play(env, 2)[0]] == [2, 2, 0, 1]
+    env = make(turn_length=2)
+    env.follow([2, 0, 1])
+    assert [*play(env, 3)[0], *play(env, 3)[0]] == [2, 2, 0, 0, 1, 1]
 
 
 @pytest.mark.parametrize("options", [{"group_size": 0}, {"turn_length": 2.5}, {"credit": "papr"}])

@@ -1,6 +1,6 @@
 """What a method asks an arena to play, and what comes back."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -17,7 +17,7 @@ class Plan:
     """One generation's play.
 
     Without a schedule, each group plays one whole episode for each of its seeds, with random
-    turns. With one the plan *streams*: each group plays on in its open episode for as many steps
+    turns. With one the plan *streams*: each group plays on in its open episode for as many turns
     as the schedule has. It has one seed, and an episode that starts after k steps gets seed + k.
     """
 
@@ -26,7 +26,7 @@ class Plan:
     """Shape (groups, episodes)."""
     turn_length: int = 1
     schedule: np.ndarray | None = None
-    """Shape (groups, steps): the member who takes each step."""
+    """Shape (groups, turns): the member who takes each turn."""
     action_noise: float = 0.0
 
     def subset(self, groups: np.ndarray) -> "Plan":
@@ -36,7 +36,7 @@ class Plan:
     def turns(self, limit: int) -> tuple[np.ndarray, int]:
         """The member of each turn, shape (groups, episodes, turns), and the length of a turn."""
         if self.schedule is not None:
-            return self.schedule[:, None], 1
+            return self.schedule[:, None], self.turn_length
         size = self.population.group_size
         length = self.turn_length if size > 1 else max(limit, 1)
         rounds = max(1, -(-limit // (size * length)))
@@ -48,8 +48,7 @@ class Plan:
 @dataclass
 class _Arrays:
     def arrays(self) -> dict[str, Array]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: value for name, value in values.items() if hasattr(value, "shape")}
+        return {name: value for name, value in vars(self).items() if hasattr(value, "shape")}
 
     def to(self, device: str | None) -> Self:
         return replace(self, **{name: on_device(value, device) for name, value in self.arrays().items()})

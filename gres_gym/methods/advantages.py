@@ -13,12 +13,12 @@ from gres_gym.arrays import Array, like, namespace
 from gres_gym.methods.critic import BATCH, Critic, Transitions
 from gres_gym.methods.replay import Replay, Stretches
 from gres_gym.methods.settings import Count, EvolutionSettings, Momentum, Positive, Share
-from gres_gym.policy.observations import Normaliser, Scaling
 from gres_gym.state import Stateful
 
 MOST_INPUTS = 128
 """Wider observations reach the critic through a fixed random projection."""
 _SHORT_EPISODE = 128
+_FIRST_DISCOUNT = 0.9
 _LOOKAHEAD = 8
 """The steps of real reward in each of the critic's targets."""
 
@@ -26,6 +26,8 @@ _LOOKAHEAD = 8
 class CriticSettings(EvolutionSettings):
     discount: Momentum = 0.997
     """γ: what a reward is worth for each step that it comes later. Short truncated episodes lower it."""
+    foresight_steps: Count = 1
+    """The discount starts at 0.9, where a critic learns fast, and reaches its full value after so many steps."""
     trace_decay: Share = 0.82
     """The λ of generalised advantage estimation, for each step. Lower values trust the critic more."""
     critic_effort: Positive = 3.0
@@ -33,7 +35,7 @@ class CriticSettings(EvolutionSettings):
     critic_width: Count | None = None
     """The width of its two hidden layers. The default is 32, or 64 for more than 20 features."""
     critic_memory: Count = 3000
-    """The steps that the critic remembers; at least one generation's."""
+    """The steps that the critic remembers; at least one round's. A generation of several rounds stays within it."""
 
 
 class _Horizon(NamedTuple):
@@ -124,7 +126,7 @@ class Advantages(Stateful):
         refund = boldness * self._survival_bonus(rewards, goes_on) / (1 - discount)
         self.replay.add(look_ahead(states, rewards, stops, goes_on, record.valid, discount))
 
-        scaling = Scaling(*self.replay.mean_and_scale(), Normaliser.LIMIT)
+        scaling = self.replay.scaling()
         # Pay at the end grows with the episode's age, which no observation need show. Elsewhere age only distracts.
         scaling.scale[-2] *= self.pays_at_end
         count = max(round(effort * math.prod(ended.shape)), BATCH)
@@ -155,12 +157,14 @@ class Advantages(Stateful):
         self.truncations += int((record.truncated & ~record.terminated).sum())
         if self.pays_at_end:
             return self._long
-        if self.steps > _SHORT_EPISODE * self.truncations:
-            return self._usual
-        # Beyond a time limit there is no data, only the critic's own guess, and that can feed on itself.
-        # A power of two keeps the discount steady: a mix of discounts in the memory would look like reward.
-        cap = 1 - 0.5 ** math.ceil(math.log2(self.steps / self.truncations))
-        return self._usual._replace(discount=min(self._usual.discount, cap))
+        discount, youth = self._usual.discount, 1 - self.steps / self._settings.foresight_steps
+        if youth > 0 and discount > _FIRST_DISCOUNT:
+            discount = 1 - (1 - discount) ** (1 - youth) * (1 - _FIRST_DISCOUNT) ** youth
+        if self.steps <= _SHORT_EPISODE * self.truncations:
+            # Beyond a time limit there is no data, only the critic's own guess, and that can feed on itself.
+            # A power of two keeps the discount steady: a mix of discounts in the memory would look like reward.
+            discount = min(discount, 1 - 0.5 ** math.ceil(math.log2(self.steps / self.truncations)))
+        return self._usual._replace(discount=discount)
 
     def _survival_bonus(self, rewards: Array, goes_on: Array) -> Array:
         """What a step pays for merely being alive: what the untrained policy got, or this one if that is less.

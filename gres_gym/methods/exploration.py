@@ -77,9 +77,9 @@ class Exploration(Stateful):
         if self.is_unpaid and (rewards > 0).any():
             self.is_unpaid = 0
 
-    def move_on(self, steps: int, rng: np.random.Generator) -> None:
-        """Let the groups' noise drift, after a round of so many steps."""
+    def move_on(self, steps: int, rounds: int, rng: np.random.Generator) -> None:
+        """Let the groups' noise drift, after a generation of so many steps and rounds."""
         settings = self._settings
         self.earliness *= math.exp(-steps / _EARLY_STEPS)
-        kept = math.exp(-settings.group_size * settings.turn_length / settings.drift_steps)
+        kept = math.exp(-rounds * settings.group_size * settings.turn_length / settings.drift_steps)
         self.drifts = kept * self.drifts + math.sqrt(1 - kept**2) * self._group_noise(rng)

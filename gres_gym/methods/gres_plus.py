@@ -24,6 +24,8 @@ from gres_gym.turns.credit import credit_rule
 _CREDIT_LIMIT = 4.0
 _HIDDEN_PACE = 0.6
 """Hidden layers step less far for their noise, as most of it never reaches the action."""
+_LEAST_GENERATIONS = 40
+"""Rounds are joined only while the run so far is this many generations long, so that little of a budget is left."""
 
 
 class GresPlusSettings(ExplorationSettings, CriticSettings):
@@ -33,7 +35,7 @@ class GresPlusSettings(ExplorationSettings, CriticSettings):
     hidden: Widths = (64,)
     """The widths of the hidden layers."""
     population: Count = 64
-    """Members in a generation. Each plays one turn."""
+    """Members in a generation. Each plays one turn a round."""
     group_size: Count = 8
     """Members who take turns in one env."""
     turn_length: Count = 8
@@ -55,7 +57,7 @@ class GresPlusSettings(ExplorationSettings, CriticSettings):
     damping: Positive = 0.2
     """Added to that covariance, as a share of its mean variance."""
     averaging: Momentum = 0.7
-    """The policy handed back is a running mean of the parents, which keeps this share each generation."""
+    """The policy handed back is a running mean of the parents, which keeps this share each round."""
     weight_decay: NonNegative = 0.05
     """Each step shrinks the last layer by this share of its learning rate."""
 
@@ -81,13 +83,12 @@ class GresPlus(Method):
         # Through a random projection, pixels give the critic more noise than foresight, so it is not shown them.
         self._is_blind = not isinstance(network, MLP) and architecture.observations.size > MOST_INPUTS
         features = 0 if self._is_blind else architecture.observations.size + network.memory
+        # Wide observations dwarf an update's fixed costs, so holding more of them would only take memory.
+        self._longest_generation = settings.critic_memory if architecture.observations.size <= MOST_INPUTS else 0
         self.advantages = Advantages(settings, features, self.seed, parent)
         shapes = self._dense.shapes if self._dense and settings.whitening else []
         self.whiteners = [Whitener(rows + 1, settings.damping, parent) for rows, _ in shapes]
         self.exploration, self.average = Exploration(settings, self.seed, parent), parent + 0
-        # Members are drawn anew each round, so their own order is already a random one.
-        turns = np.arange(settings.group_size).repeat(settings.turn_length)
-        self._schedule = np.tile(turns, (settings.population // settings.group_size, 1))
 
     @classmethod
     def memory_needed(cls, settings: Any, size: int) -> int:
@@ -104,6 +105,18 @@ class GresPlus(Method):
     def _sigma(self) -> float:
         return self.exploration.sigma(self.progress)
 
+    @property
+    def rounds(self) -> int:
+        """The rounds in this generation.
+
+        One step √k times as long on k rounds gains as much, and strays as far, as k steps on one round each. It needs
+        one update, not k, and is safe while it is no longer than the run's first steps.
+        """
+        settings = self.settings
+        slowing = (settings.learning_rate / (self.rate + 1e-9)) ** 2
+        longest = min(self._longest_generation, self.steps // _LEAST_GENERATIONS)
+        return max(1, min(round(slowing), longest // (settings.population * settings.turn_length)))
+
     def sample(self, rng: np.random.Generator) -> Population:
         sigma, drift = self._sigma * self._scales, self.settings.drift
         population = self.gaussian(rng, math.sqrt(1 - drift) * sigma)
@@ -112,7 +125,9 @@ class GresPlus(Method):
     def plan(self) -> Plan:
         population, settings = self.ask(), self.settings
         seeds = TRAINING + self._rng.integers(SEED_RANGE, size=(population.groups, 1))
-        return Plan(population, seeds, settings.turn_length, self._schedule, settings.action_noise)
+        # Members are drawn anew each generation, so their own order is already a random one.
+        schedule = np.tile(np.arange(settings.group_size), (population.groups, self.rounds))
+        return Plan(population, seeds, settings.turn_length, schedule, settings.action_noise)
 
     def learn(self, plan: Plan, trace: Trace, scaling: Scaling) -> None:
         record = trace.record
@@ -123,13 +138,13 @@ class GresPlus(Method):
             credit = self._credit(record)
             if self.steps:  # The first generation played before there was a normaliser.
                 self._ascend(plan.population, record, credit, scaling)
-        self.exploration.move_on(count, self._rng)
+        self.exploration.move_on(count, self.rounds, self._rng)
         self.end_generation(count)
 
     def _credit(self, record: Steps) -> Array:
-        """Each step's credit, shape (members, turn_length)."""
+        """Each step's credit, shape (groups, rounds, group_size, turn_length)."""
         xp, settings = namespace(record.rewards), self.settings
-        turns = (-1, settings.group_size, settings.turn_length)
+        turns = (len(record.rewards), -1, settings.group_size, settings.turn_length)
         if settings.credit == "advantage":
             boldness = settings.boldness * (1 - self.progress)
             curiosity = settings.curiosity * self.exploration.searching
@@ -141,9 +156,9 @@ class GresPlus(Method):
             credit = self.advantages.score(record, effort, boldness, curiosity, self._rng)
         else:
             rewards = xp.astype(record.rewards, xp.float64) + settings.reward_shift
-            fitness = credit_rule(settings.credit)(xp.sum(rewards.reshape(turns), axis=2))
+            fitness = credit_rule(settings.credit)(xp.sum(rewards.reshape(turns), axis=-1))
             credit = standard_scores(fitness[..., None], record.valid.reshape(turns))
-        return xp.astype(credit.clip(-_CREDIT_LIMIT, _CREDIT_LIMIT), xp.float32).reshape(-1, settings.turn_length)
+        return xp.astype(credit.clip(-_CREDIT_LIMIT, _CREDIT_LIMIT), xp.float32).reshape(turns)
 
     def _ascend(self, population: Population, record: Steps, credit: Array, scaling: Scaling) -> None:
         xp, settings, network = namespace(credit), self.settings, self._dense
@@ -154,7 +169,8 @@ class GresPlus(Method):
             inputs = [with_ones(values) for values in parent[:-1]]
         if network and settings.projection:
             by_turn = [values.reshape(*credit.shape, values.shape[1]) for values in seen]
-            members = [_rows(values) for values in network.activations(population.vectors(), *by_turn)]
+            vectors = population.vectors().reshape(population.groups, 1, settings.group_size, -1)
+            members = [_rows(values) for values in network.activations(vectors, *by_turn)]
             changes = [theirs - own for theirs, own in zip(members[1:-1], parent[1:-1], strict=True)]
             changes.append(felt_change(parent[-1], members[-1], self._limits))
             layers = [projected(x, change, credit.reshape(-1)) for x, change in zip(inputs, changes, strict=True)]
@@ -162,17 +178,19 @@ class GresPlus(Method):
             self.exploration.adapt(changes[-1], credit.reshape(-1))
         else:
             # Without a critic to foresee the rest of a turn, its first step's credit would miss much of it.
-            gradient = self._weighted_noise(population, xp.mean(credit, axis=1) if self._is_blind else credit[:, 0])
+            of_turns = xp.mean(credit, axis=-1) if self._is_blind else credit[..., 0]
+            gradient = self._weighted_noise(population, xp.sum(of_turns, axis=1))
         step = self._unit_step(gradient, inputs, record.valid.reshape(-1))
-        step[: self._layers[-1].start] *= _HIDDEN_PACE
-        step[self._layers[-1]] -= settings.weight_decay * self.parent[self._layers[-1]]
-        self.parent = self.parent + self.rate * self._scales * step
-        self.average = self.average + (1 - settings.averaging) * (self.parent - self.average)
+        last, rounds = self._layers[-1], self.rounds
+        step[: last.start] *= _HIDDEN_PACE
+        step[last] -= math.sqrt(rounds) * settings.weight_decay * self.parent[last]
+        self.parent = self.parent + math.sqrt(rounds) * self.rate * self._scales * step
+        self.average = self.average + (1 - settings.averaging**rounds) * (self.parent - self.average)
 
     def _weighted_noise(self, population: Population, fitness: Array) -> Array:
-        """Σ fitness · noise over the members: the gradient of plain ES."""
-        drift, of_groups = self.settings.drift, namespace(fitness).sum(fitness.reshape(population.groups, -1), axis=1)
-        own, common = population.combine(fitness), of_groups @ self.exploration.drifts
+        """Σ fitness · noise over the members, who have the axes (groups, group_size): the gradient of plain ES."""
+        drift, of_groups = self.settings.drift, namespace(fitness).sum(fitness, axis=1)
+        own, common = population.combine(fitness.reshape(-1)), of_groups @ self.exploration.drifts
         return math.sqrt(1 - drift) * own + math.sqrt(drift) * common
 
     def _unit_step(self, gradient: Array, inputs: list[Array], valid: Array) -> Array:
@@ -189,5 +207,5 @@ class GresPlus(Method):
 
 
 def _rows(values: Array) -> Array:
-    """The first two axes as one."""
-    return values.reshape(values.shape[0] * values.shape[1], values.shape[2])
+    """All axes but the last as one."""
+    return values.reshape(math.prod(values.shape[:-1]), values.shape[-1])

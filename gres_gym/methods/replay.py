@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gres_gym.arrays import Array, like, namespace
+from gres_gym.policy.observations import Scaling
 from gres_gym.state import Stateful
 
 
@@ -43,10 +44,8 @@ class Replay(Stateful):
         rows = like(self.sums, rng.integers(max(self.count - latest, 0), self.count, count) % self._capacity)
         return Stretches(*(namespace(table).take(table, rows, axis=1) for table in self.tables))
 
-    def mean_and_scale(self) -> tuple[Array, Array]:
-        """What standardises the inputs but the last, a bias. Rounding in a large constant does not pass as spread."""
-        xp = namespace(self.sums)
-        mean, square = self.sums / self.count
-        scale = (abs(square - mean * mean) + 1e-11 * square + 1e-12) ** -0.5
-        mean[-1], scale[-1] = 0, 1
-        return xp.astype(mean, xp.float32), xp.astype(scale, xp.float32)
+    def scaling(self) -> Scaling:
+        """What standardises the inputs but the last, a bias."""
+        scaling = Scaling.standardising(self.sums / self.count, least_variance=1e-12)
+        scaling.mean[-1], scaling.scale[-1] = 0, 1
+        return scaling

@@ -65,6 +65,14 @@ class Scaling(NamedTuple):
     def identity(cls, size: int) -> "Scaling":
         return cls(np.zeros(size, np.float32), np.ones(size, np.float32), 1e30)
 
+    @classmethod
+    def standardising(cls, moments: Array, least_variance: Array) -> "Scaling":
+        """For values with this mean and mean square."""
+        xp, (mean, square) = namespace(moments), moments
+        # The last term keeps float32 rounding of a large constant feature from passing as signal.
+        variance = xp.maximum(square - mean * mean, least_variance + 1e-11 * square)
+        return cls(xp.astype(mean, xp.float32), xp.astype(variance**-0.5, xp.float32), Normaliser.LIMIT)
+
     def apply(self, observations: Array) -> Array:
         scaled = (observations - like(observations, self.mean)) * like(observations, self.scale)
         return scaled.clip(-self.limit, self.limit)
@@ -92,7 +100,4 @@ class Normaliser(Stateful):
     def scaling(self) -> Scaling:
         if not self.count:
             return Scaling.identity(self.sums.shape[1])._replace(limit=self.LIMIT)
-        mean, square = self.sums / self.count
-        # The last term keeps float32 rounding of a large constant feature from passing as signal.
-        variance = np.maximum(square - mean * mean, self._least_variance + 1e-11 * square)
-        return Scaling(mean.astype(np.float32), (variance**-0.5).astype(np.float32), self.LIMIT)
+        return Scaling.standardising(self.sums / self.count, self._least_variance)

@@ -82,7 +82,7 @@ class Evolution(Stateful):
     def advance(self, steps_left: int, before_cut: Callable[[], None]) -> Advance | None:
         plan, scaling, task = self.method.plan(), self._scaling(), self._job.task
         lanes = task.lanes_stepped(plan.population.groups) * plan.seeds.shape[1]
-        wanted = task.horizon if plan.schedule is None else plan.schedule.shape[1]
+        wanted = task.horizon if plan.schedule is None else plan.schedule.shape[1] * plan.turn_length
         limit = min(wanted, steps_left // lanes)
         # Episodes may be shorter than the time limit, so play on while a generation like the last still fits.
         if limit < wanted and (plan.schedule is not None or not limit or steps_left < self.last_steps):

@@ -74,7 +74,7 @@ class GroupTurnEnv(gym.Wrapper[ObsType, ActType, ObsType, ActType], gym.utils.Re
         return observation, reward, terminated, truncated, {**info, "member": self.member}
 
     def follow(self, members: Sequence[int]) -> None:
-        """Let `members[k]` take the k-th step from now, across resets. Random turns resume after it."""
+        """Let `members[k]` take the k-th turn from now, across resets. Random turns resume after them."""
         if not len(members) or min(members) < 0 or max(members) >= self.group_size:
             raise UsageError(f"follow() takes one or more members from 0 to {self.group_size - 1}")
         self._waiting, self._scripted = list(members)[::-1], True
@@ -85,8 +85,7 @@ class GroupTurnEnv(gym.Wrapper[ObsType, ActType, ObsType, ActType], gym.utils.Re
             table = turn_table(np.array([self._order_seed]), self.group_size, _ROUNDS_AHEAD, self._rounds_drawn)
             self._waiting, self._scripted = table[0, ::-1].tolist(), False
             self._rounds_drawn += _ROUNDS_AHEAD
-        self.member = self._waiting.pop()
-        self._steps_left = 1 if self._scripted else self.turn_length
+        self.member, self._steps_left = self._waiting.pop(), self.turn_length
 
     @property
     def scores(self) -> np.ndarray:
