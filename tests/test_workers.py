@@ -54,6 +54,14 @@ def test_workers_are_started_only_where_they_repay_it(train, monkeypatch, step_s
     assert train("es", Echo, steps=steps, callbacks=[lambda now: False]).workers == expected
 
 
+@pytest.mark.parametrize(("target", "expected"), [(None, 2), (475, 1)])
+def test_a_run_that_may_soon_meet_its_target_starts_no_workers(train, monkeypatch, target, expected):
+    monkeypatch.setattr(placement, "available_cores", lambda: 2)
+    monkeypatch.setattr("gres_gym.arenas.task.Task.time_a_step", lambda task: (8e-6, 1))
+    run = train("gres-plus", "CartPole-v1", backend="gymnasium", target=target, callbacks=[lambda now: False])
+    assert run.workers == expected
+
+
 def test_an_env_that_cannot_be_sent_stays_in_one_process(train):
     lock = threading.Lock()
 

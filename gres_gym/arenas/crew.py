@@ -1,5 +1,6 @@
 """Who does the playing: this process, or workers that each hold some lanes."""
 
+import gc
 import os
 import signal
 import threading
@@ -109,6 +110,7 @@ def _serve(connection: Any, setup: bytes, parent: int) -> None:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         host = Host(cloudpickle.loads(setup))
+        gc.freeze()  # The parent waits for a worker to exit, and collecting all that is imported would slow that.
         host.report_progress(lambda: connection.send(None))
         while (call := connection.recv()) is not None:
             connection.send([host.handle(call)])

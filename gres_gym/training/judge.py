@@ -10,9 +10,9 @@ from gres_gym.seeding import CONFIRMATION, VALIDATION, episode_seeds
 from gres_gym.state import Stateful
 from gres_gym.training.evaluation import Evaluator
 from gres_gym.training.job import Job
+from gres_gym.training.request import CONFIRMING_EPISODES
 
 VALIDATION_SHARE = 0.1
-CONFIRMING_EPISODES = 100
 _FIRST_CONFIRMING = 25
 _LOOK_GROWTH = 0.12
 

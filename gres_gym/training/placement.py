@@ -11,7 +11,7 @@ from gres_gym.arenas.task import Task
 from gres_gym.errors import UsageError
 from gres_gym.policy.architecture import Architecture
 from gres_gym.policy.network import MLP
-from gres_gym.training.request import Request
+from gres_gym.training.request import CONFIRMING_EPISODES, Request
 
 # Weights read in one step of all lanes, above which a GPU should repay its launch costs. Not measured.
 _WEIGHTS_FOR_A_GPU = 10_000_000
@@ -104,5 +104,7 @@ def _place_by_cost(request: Request, task: Task, settings: Any, most: int, devic
     steps = settings.turn_length if settings.streams else min(task.horizon, 50) / settings.group_size
     workers = max(1, min(most, int(step_seconds * steps * settings.population / _LEAST_SHARE_SECONDS)))
     run_seconds = min(request.seconds or float("inf"), step_seconds * (request.steps or float("inf")))
+    if request.target is not None:  # It may be met early. Then confirming it is much of the work.
+        run_seconds = min(run_seconds, run_seconds / 4 + step_seconds * CONFIRMING_EPISODES * task.horizon)
     repays = run_seconds * (1 - 1 / workers) > 1.5 * _WORKER_START_SECONDS
     return Placement("gymnasium", device, workers if repays else 1, probe_steps)

@@ -10,6 +10,8 @@ from gres_gym.errors import UsageError, unknown
 from gres_gym.imports import name_of
 from gres_gym.methods.settings import CODE_SETTINGS, Count, Positive, validate
 
+CONFIRMING_EPISODES = 100
+"""The fresh episodes over which a policy must hold a target."""
 # Settings that leave the course of training alone, so that a resumed run may change them.
 _ADJUSTABLE = ("eval_episodes", "checkpoint_seconds", "stall_seconds")
 
