@@ -27,7 +27,7 @@ class CriticSettings(EvolutionSettings):
     discount: Momentum = 0.997
     """γ: what a reward is worth for each step that it comes later. Short truncated episodes lower it."""
     foresight_steps: Count = 1
-    """The discount starts at 0.9, where a critic learns fast, and reaches its full value after so many steps."""
+    """The discount rises from 0.9, where a critic learns fast, to its full value over so many steps. 1 is at once."""
     trace_decay: Share = 0.82
     """The λ of generalised advantage estimation, for each step. Lower values trust the critic more."""
     critic_effort: Positive = 3.0
