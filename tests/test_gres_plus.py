@@ -235,6 +235,20 @@ def test_generations_keep_to_one_round_at_a_steady_rate(train):
     assert set(generation_lengths(train, decay=0)[1]) == {512}
 
 
+class SometimesNaN(gym.Wrapper):
+    def step(self, action):
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return observation, np.nan if self.np_random.random() < 0.004 else reward, terminated, truncated, info
+
+
+def test_generations_stay_short_while_faults_drop_them(train):
+    # A fault drops its group's whole generation. With five rounds, most generations would meet one.
+    options = {"wrappers": [SometimesNaN], "env_kwargs": {"max_episode_steps": 20}, "decay_steps": 1000, "workers": 1}
+    run, lengths = generation_lengths(train, **options)
+    assert run.dropped_episodes > 100
+    assert set(lengths) == {512}
+
+
 class PayAtEnd(gym.Wrapper):
     def reset(self, **options):
         self.owed = 0.0

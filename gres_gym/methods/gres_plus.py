@@ -89,6 +89,8 @@ class GresPlus(Method):
         shapes = self._dense.shapes if self._dense and settings.whitening else []
         self.whiteners = [Whitener(rows + 1, settings.damping, parent) for rows, _ in shapes]
         self.exploration, self.average = Exploration(settings, self.seed, parent), parent + 0
+        self.last_fault = 0
+        """The step count when a group's play was last dropped. Longer generations would lose more to each fault."""
 
     @classmethod
     def memory_needed(cls, settings: Any, size: int) -> int:
@@ -114,7 +116,7 @@ class GresPlus(Method):
         """
         settings = self.settings
         slowing = (settings.learning_rate / (self.rate + 1e-9)) ** 2
-        longest = min(self._longest_generation, self.steps // _LEAST_GENERATIONS)
+        longest = min(self._longest_generation, (self.steps - self.last_fault) // _LEAST_GENERATIONS)
         return max(1, min(round(slowing), longest // (settings.population * settings.turn_length)))
 
     def sample(self, rng: np.random.Generator) -> Population:
@@ -140,6 +142,8 @@ class GresPlus(Method):
                 self._ascend(plan.population, record, credit, scaling)
         self.exploration.move_on(count, self.rounds, self._rng)
         self.end_generation(count)
+        if count < math.prod(record.valid.shape) and not record.valid.any(1).all():
+            self.last_fault = self.steps
 
     def _credit(self, record: Steps) -> Array:
         """Each step's credit, shape (groups, rounds, group_size, turn_length)."""
