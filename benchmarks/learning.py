@@ -50,7 +50,7 @@ TASKS = {
     "HalfCheetah-v5": Task(4800, 1_000_000, 3840, 2_000_000, 8),
 }
 CLASSIC, CLASSIC_AND_LANDERS = list(TASKS)[:5], list(TASKS)[:7]
-HELD_OUT = ("InvertedPendulum-v5", "Walker2d-v5", "Ant-v5", "InvertedDoublePendulum-v5", "Reacher-v5")
+HELD_OUT = ("InvertedPendulum-v5", "Walker2d-v5", "Pusher-v5", "Ant-v5", "InvertedDoublePendulum-v5", "Reacher-v5")
 HELD_OUT_STEPS = 200_000
 
 
