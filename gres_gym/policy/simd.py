@@ -18,6 +18,8 @@ from numba import extending, types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
+from gres_gym.policy.cache import cached
+
 # Numba's own annotations omit some options, and count an intrinsic's typing context as an argument.
 njit: Any = numba.njit
 intrinsic: Callable[[Any], Any] = extending.intrinsic
@@ -27,7 +29,7 @@ WIDTH = 16
 _VECTOR = ir.VectorType(ir.FloatType(), WIDTH)
 
 # Kernels allocate nothing, so they can skip reference counting, which would cost more than a small layer.
-kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"}, _nrt=False)
+kernel = cached(nogil=True, error_model="numpy", fastmath={"contract"}, _nrt=False)
 inlined = njit(error_model="numpy", fastmath={"contract"}, _nrt=False, forceinline=True)
 
 
