@@ -1,4 +1,4 @@
-"""The policy bank beside one torch model at a time: speed, and the memory of layered members."""
+"""The policy bank beside one torch model at a time: speed, and the recurrent of layered members."""
 
 import time
 import tracemalloc
@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from gres_gym.methods.base import Problem
-from gres_gym.methods.gres import Gres
-from gres_gym.methods.settings import validate
+from gres_gym.algorithms.base import Problem
+from gres_gym.algorithms.gres import Gres
+from gres_gym.algorithms.settings import validate
 from gres_gym.policy.architecture import Architecture
-from gres_gym.policy.bank import make_bank
-from gres_gym.policy.observations import Scaling
-from gres_gym.policy.population import Population
+from gres_gym.policy.normaliser import Scaling
+from gres_gym.population.bank import make_bank
+from gres_gym.population.population import Population
 
 
 def _population(architecture: Architecture, **settings: Any) -> Population:
@@ -44,9 +44,9 @@ def forward_seconds(population: int = 256) -> tuple[float, float]:
     architecture = Architecture(spaces.Box(-1, 1, (8,)), spaces.Box(-1, 1, (2,)))
     bank, observations = make_bank(architecture), np.random.default_rng(0).standard_normal((population, 8), np.float32)
     bank.load(_population(architecture, population=population, group_size=1), Scaling.identity(8))
-    seats, memory = np.arange(population), np.zeros((population, 0), np.float32)
-    models = list(zip([_model(8, 2) for _ in seats], torch.from_numpy(observations), strict=True))
-    return _seconds(lambda: bank.act(observations, seats, memory), 2000), _seconds(
+    acting, recurrent = np.arange(population), np.zeros((population, 0), np.float32)
+    models = list(zip([_model(8, 2) for _ in acting], torch.from_numpy(observations), strict=True))
+    return _seconds(lambda: bank.act(observations, acting, recurrent), 2000), _seconds(
         lambda: [f(x) for f, x in models], 50
     )
 

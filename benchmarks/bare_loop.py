@@ -21,7 +21,7 @@ def record(algo: str, env_id: str, settings: dict[str, Any], steps: int) -> list
     class Recorder(gym.Wrapper):
         def reset(self, *, seed: Any = None, options: Any = None) -> Any:
             self.actions: list[Any] = []
-            if seed < VALIDATION:
+            if 1 < seed < VALIDATION:  # The probe before training uses seeds 0 and 1.
                 episodes.append((seed, self.actions))
             return self.env.reset(seed=seed, options=options)
 

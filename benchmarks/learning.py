@@ -19,7 +19,7 @@ import gymnasium as gym
 import numpy as np
 from common import geometric_mean, markdown, replace_section, run
 
-from gres_gym.study.cells import count
+from gres_gym.formatting import count
 
 RESULTS = Path(__file__).parent / "results" / "learning.json"
 PAGE = Path(__file__).parents[1] / "docs" / "results.md"

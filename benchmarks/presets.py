@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gres_gym import tune
-from gres_gym.methods.gres_plus import GresPlusSettings
+from gres_gym.algorithms.gres_plus.method import GresPlusSettings
 from gres_gym.training.presets import find_preset
 
 # For es and gres alike: the step budget of a trial, the threshold, and the number of trials.
@@ -35,7 +35,7 @@ PLUS_STEPS = {
 PLUS_KEPT = ("decay_steps", "population", "group_size", "turn_length")
 # Each of these is searched within a factor of the preset's value, or of what that leaves to 1.
 PLUS_FACTORS = {"sigma": 1.6, "learning_rate": 1.8, "hidden_scale": 1.8, "drift": 1.7, "drift_steps": 2, "damping": 2}
-PLUS_REMAINDERS = {"discount": 2, "trace_decay": 1.6, "averaging": 1.8}
+PLUS_REMAINDERS = {"gamma": 2, "gae_lambda": 1.6, "averaging": 1.8}
 
 
 def options(algo: str, env: str) -> dict[str, Any]:
@@ -45,7 +45,9 @@ def options(algo: str, env: str) -> dict[str, Any]:
         effort = {"steps": steps, "trials": trials, "seeds": 2, "confirm_seeds": 3, "preset": False}
         return effort | {"objective": "steps", "threshold": threshold, "settings": looks, "search": SEARCH}
     preset = find_preset(algo, env)
-    start = GresPlusSettings(**{"decay_steps": preset.steps} | preset.settings).model_dump()
+    start = GresPlusSettings(
+        **{"decay_steps": preset.steps, "gamma": 0.997, "gae_lambda": 0.82} | preset.settings
+    ).model_dump()
     ranges = {name: (start[name] / x, start[name] * x) for name, x in PLUS_FACTORS.items()}
     ranges |= {name: (1 - (1 - start[name]) * x, 1 - (1 - start[name]) / x) for name, x in PLUS_REMAINDERS.items()}
     search = {name: ":".join(str(type(start[name])(x)) for x in ends) for name, ends in ranges.items()}

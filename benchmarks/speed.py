@@ -35,9 +35,9 @@ from common import (
     run,
 )
 
-from gres_gym.arenas.crew import OneProcess
-from gres_gym.methods.registry import BUILT_IN
-from gres_gym.study.cells import count
+from gres_gym.formatting import count
+from gres_gym.rollout.workers import OneProcess
+from gres_gym.training.registry import BUILT_IN
 
 SECTIONS: dict[str, Callable[[], str]] = {}
 CLASSIC = ("CartPole-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0")
@@ -262,8 +262,8 @@ def messages() -> str:
     """Ray workers get the very calls that one process does, so their size can be taken here."""
     rows, handle, sizes = [], OneProcess.run, list[tuple[int, int]]()
 
-    def measured(crew: Any, calls: Any, catch_up: Any) -> Any:
-        replies = handle(crew, calls, catch_up)
+    def measured(pool: Any, calls: Any, catch_up: Any) -> Any:
+        replies = handle(pool, calls, catch_up)
         if calls[0].role == "training":
             sizes.append((len(pickle.dumps(calls[0], 5)), len(pickle.dumps(replies[0], 5))))
         return replies

@@ -16,7 +16,8 @@ from common import markdown, replace_section
 from matplotlib.figure import Figure
 
 from gres_gym import compare, resume_comparison
-from gres_gym.study.cells import count, number, with_interval
+from gres_gym.formatting import count, number
+from gres_gym.study.cells import with_interval
 from gres_gym.study.results import Row
 from gres_gym.study.statistics import interval
 

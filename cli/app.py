@@ -1,5 +1,6 @@
 """The commands. Each imports the library only when it runs, so that --help is instant."""
 
+import io
 import os
 import signal
 import sys
@@ -51,20 +52,20 @@ def root(
     "train --env my_module:MyEnv-v0 --steps 200k --out runs/mine",
 ))
 def train(
+    context: typer.Context,
     algo: o.Algo = None, env: o.Env = None, seed: o.Seed = 0,
     steps: o.Steps = None, seconds: o.Seconds = None, target: o.Target = None,
-    set_: o.Set = None, config: o.Config = None, no_preset: o.NoPreset = False, init: o.Init = None,
-    env_kwarg: o.EnvKwarg = None, eval_env_kwarg: o.EvalEnvKwarg = None, wrapper: o.Wrapper = None,
+    settings: o.Set = None, config: o.Config = None, no_preset: o.NoPreset = False, init: o.Init = None,
+    env_kwargs: o.EnvKwarg = None, eval_env_kwargs: o.EvalEnvKwarg = None, wrappers: o.Wrapper = None,
+    train_wrappers: o.TrainWrapper = None, quiet: o.Quiet = False,
     workers: o.Workers = None, backend: o.Backend = "auto", device: o.Device = None, address: o.Address = None,
     threshold: o.Threshold = None,
-    watch: Annotated[bool, typer.Option("--watch", help="Look at the policy often, as compare does.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Evaluate the policy often, as compare does.")] = False,
     out: o.Out = None, tensorboard: o.Tensorboard = False, as_json: o.Json = False,
 ) -> None:
     """Train a policy and save it. The default algorithm is gres-plus."""
-    options, output = o.shared(locals()), _output(as_json)
-    with output.training() as show_progress:
-        run = gres_gym.train(algo, env, watch=watch, callbacks=[show_progress], **options)
-    output.run(run)
+    output = _output(as_json)
+    output.run(gres_gym.train(**o.library_options(context)))
 
 
 @app.command(epilog=_examples(
@@ -73,14 +74,16 @@ def train(
     "compare --algos gres --vary group_size=1,2,4,8 --vary hidden=16x16,32x32",
 ))
 def compare(
+    context: typer.Context,
     algos: Annotated[str, typer.Option(help="Names, with commas between.", metavar="A,B")] = "gres,gres-plus,es,ppo",
     env: o.Envs = None,
-    seeds: Annotated[int, typer.Option(help="Runs for each row.", metavar="N")] = 5,
+    seeds: Annotated[str, typer.Option(help="Runs for each row, or a list of seeds.", metavar="N|A,B")] = "5",
     seed: o.Seed = 0,
     vary: o.Vary = None,
     steps: o.Steps = None, seconds: o.Seconds = None, target: o.Target = None, threshold: o.Threshold = None,
-    set_: o.Set = None, configs: o.Configs = None, no_preset: o.NoPreset = False, init: o.Init = None,
-    env_kwarg: o.EnvKwarg = None, eval_env_kwarg: o.EvalEnvKwarg = None, wrapper: o.Wrapper = None,
+    settings: o.Set = None, configs: o.Configs = None, no_preset: o.NoPreset = False, init: o.Init = None,
+    env_kwargs: o.EnvKwarg = None, eval_env_kwargs: o.EvalEnvKwarg = None, wrappers: o.Wrapper = None,
+    train_wrappers: o.TrainWrapper = None, quiet: o.Quiet = False,
     workers: o.Workers = None, cores: o.Cores = None, backend: o.Backend = "auto", device: o.Device = None,
     address: o.Address = None, out: o.Out = None, tensorboard: o.Tensorboard = False, as_json: o.Json = False,
 ) -> None:
@@ -88,33 +91,30 @@ def compare(
 
     --set and --vary reach each algorithm that has the key; ALGO.KEY reaches one only.
     """
-    options, output = o.shared(locals()), _output(as_json)
+    options, output = o.library_options(context, "algos", "env", "seeds", "vary"), _output(as_json)
     varied = {key: o.listed(values) for key, values in o.pairs("--vary", vary).items()}
-    comparison = gres_gym.compare(
-        o.listed(algos), env or "Pendulum-v1", seeds=seeds, vary=varied, configs=configs or (),
-        on_run=output.finished_run, **options,
-    )
-    output.comparison(comparison)
+    options |= {"seeds": o.seeds(seeds), "vary": varied}
+    output.comparison(gres_gym.compare(o.listed(algos), env or "Pendulum-v1", **options))
 
 
 @app.command(epilog=_examples("resume runs/mine", "resume runs/mine --steps 2M --env my_module:MyEnv-v0"))
 def resume(
+    context: typer.Context,
     folder: o.Folder, algo: o.Algo = None, env: o.Envs = None, steps: o.Steps = None, seconds: o.Seconds = None,
-    set_: o.Set = None, env_kwarg: o.EnvKwarg = None, eval_env_kwarg: o.EvalEnvKwarg = None,
-    wrapper: o.Wrapper = None, workers: o.Workers = None, device: o.Device = None, address: o.Address = None,
+    settings: o.Set = None, env_kwargs: o.EnvKwarg = None, eval_env_kwargs: o.EvalEnvKwarg = None,
+    wrappers: o.Wrapper = None,
+    train_wrappers: o.TrainWrapper = None, quiet: o.Quiet = False,
+    workers: o.Workers = None, device: o.Device = None, address: o.Address = None,
     as_json: o.Json = False,
 ) -> None:
     """Go on with an interrupted run or comparison. --steps or --seconds gives a run a new total."""
-    options, output = o.shared(locals()), _output(as_json)
+    options, output = o.library_options(context, "folder", "algo", "env"), _output(as_json)
     if (folder / "compare.json").is_file():
         if steps or seconds:
             raise UsageError("a comparison keeps its budget; leave out --steps and --seconds, or start a new one")
-        options |= {"algos": o.listed(algo or ""), "envs": env or [], "on_run": output.finished_run}
-        output.comparison(gres_gym.resume_comparison(folder, **options))
-        return
-    with output.training() as show_progress:
-        run = gres_gym.resume(folder, algo=algo, env=env[-1] if env else None, callbacks=[show_progress], **options)
-    output.run(run)
+        output.comparison(gres_gym.resume_comparison(folder, algos=o.listed(algo or ""), envs=env or [], **options))
+    else:
+        output.run(gres_gym.resume(folder, algo=algo, env=env[-1] if env else None, **options))
 
 
 def _own_policy(settings: dict[str, str]) -> str | None:
@@ -125,24 +125,27 @@ def _own_policy(settings: dict[str, str]) -> str | None:
 
 @app.command("eval", epilog=_examples("eval runs/mine --episodes 200", "eval runs/mine --video --env-kwarg g=9.81"))
 def evaluate(
+    context: typer.Context,
     folder: o.Folder,
-    episodes: Annotated[int, typer.Option(help="Fresh episodes to play.", metavar="N")] = 100,
+    episodes: Annotated[
+        int | None, typer.Option(help="Fresh episodes to play. Default: 100, or fewer if they are dear.", metavar="N")
+    ] = None,
     seed: o.Seed = 0,
     video: Annotated[bool, typer.Option("--video", help="Record an episode as DIR/episode.mp4.")] = False,
-    env: o.Env = None, env_kwarg: o.EnvKwarg = None, wrapper: o.Wrapper = None, set_: o.Set = None,
+    env: o.Env = None, env_kwargs: o.EnvKwarg = None, wrappers: o.Wrapper = None, settings: o.Set = None,
     as_json: o.Json = False,
 ) -> None:
     """Score a saved policy on fresh episodes."""
-    options, output, film = o.shared(locals()), _output(as_json), folder / "episode.mp4" if video else None
-    policy = _own_policy(options.pop("settings"))
-    output.score(gres_gym.evaluate(folder, episodes=episodes, env=env, policy=policy, video=film, **options), film)
+    options, output = o.library_options(context, "folder", "video"), _output(as_json)
+    policy, film = _own_policy(options.pop("settings", {})), folder / "episode.mp4" if video else None
+    output.score(gres_gym.evaluate(folder, policy=policy, video=film, **options), film)
 
 
 @app.command(epilog=_examples("export runs/mine", "export runs/mine --set policy=my_module:MyPolicy"))
-def export(folder: o.Folder, set_: o.Set = None, as_json: o.Json = False) -> None:
+def export(folder: o.Folder, settings: o.Set = None, as_json: o.Json = False) -> None:
     """Write DIR/policy.onnx, with the normaliser and the action mapping inside."""
     output = _output(as_json)
-    output.exported(gres_gym.export(folder, _own_policy(o.pairs("--set", set_))))
+    output.exported(gres_gym.export(folder, _own_policy(o.pairs("--set", settings))))
 
 
 @app.command(epilog=_examples("report runs/a runs/b runs/c", "report runs --out paper/figures"))
@@ -159,6 +162,7 @@ def report(
     "tune --algo es --env CartPole-v1 --objective steps --search sigma=0.1:2 --search hidden=16,32x32",
 ))
 def tune(
+    context: typer.Context,
     algo: o.Algo = None, env: o.Env = None,
     trials: Annotated[int, typer.Option(help="Choices of settings to try.", metavar="N")] = 30,
     seeds: Annotated[int, typer.Option(help="Runs for each trial.", metavar="N")] = 3,
@@ -166,18 +170,15 @@ def tune(
     objective: o.Objective = "return",
     search: o.Search = None,
     steps: o.Steps = None, seconds: o.Seconds = None, threshold: o.Threshold = None,
-    set_: o.Set = None, config: o.Config = None, no_preset: o.NoPreset = False,
-    env_kwarg: o.EnvKwarg = None, eval_env_kwarg: o.EvalEnvKwarg = None, wrapper: o.Wrapper = None,
+    settings: o.Set = None, config: o.Config = None, no_preset: o.NoPreset = False,
+    env_kwargs: o.EnvKwarg = None, eval_env_kwargs: o.EvalEnvKwarg = None, wrappers: o.Wrapper = None,
+    train_wrappers: o.TrainWrapper = None, quiet: o.Quiet = False,
     workers: o.Workers = None, cores: o.Cores = None, backend: o.Backend = "auto", device: o.Device = None,
     address: o.Address = None, out: o.Out = None, as_json: o.Json = False,
 ) -> None:
     """Search settings with Optuna and write a file for --config. Repeat the command with its --out to go on."""
-    options, output = o.shared(locals()), _output(as_json)
-    tuned = gres_gym.tune(
-        algo, env, trials=trials, seeds=seeds, confirm_seeds=confirm_seeds, objective=objective,
-        search=o.pairs("--search", search), on_trial=output.finished_trial, **options,
-    )
-    output.tuned(tuned, objective)
+    options, output = o.library_options(context, "search"), _output(as_json)
+    output.tuned(gres_gym.tune(search=o.pairs("--search", search), **options), objective)
 # fmt: on
 
 
@@ -189,8 +190,8 @@ def list_(
     as_json: o.Json = False,
 ) -> None:
     """Show the algorithms, their settings and their presets."""
-    from gres_gym.methods.catalogue import describe
-    from gres_gym.methods.registry import names
+    from gres_gym.study.catalogue import describe
+    from gres_gym.training.registry import names
 
     _output(as_json).algorithms([describe(name) for name in ([algo] if algo else names())], in_full=bool(algo))
 
@@ -205,6 +206,9 @@ def _stop(number: int, frame: Any) -> None:
 
 def main() -> None:
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    for stream in (sys.stdout, sys.stderr):  # A pipe on Windows is often cp1252, which lacks some of our signs.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     try:

@@ -1,10 +1,11 @@
 """Options that several commands share, and how their text is read."""
 
 import ast
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from gres_gym.errors import UsageError
 
@@ -16,7 +17,7 @@ def _option(*names: str, help: str, panel: str | None = None, metavar: str | Non
 
 
 def _algorithms() -> list[str]:
-    from gres_gym.methods.registry import names
+    from gres_gym.training.registry import names
 
     return names()
 
@@ -27,7 +28,7 @@ def _env_ids() -> list[str]:
     return list(gymnasium.registry)
 
 
-_ENV_HELP = "A Gymnasium id, or module:Env-v0 to import the module that registers it."
+_ENV_HELP = "A Gymnasium id; module:Env-v0 to import the module that registers it; or module:factory or module:Class."
 Folder = Annotated[Path, Argument(metavar="DIR", help="A run folder.", show_default=False)]
 Algo = Annotated[
     str | None,
@@ -45,7 +46,7 @@ Seconds = Annotated[
 ]
 Target = Annotated[
     float | None,
-    _option("--target", help="Stop once 100 fresh episodes confirm this mean return.", panel=_BUDGET, metavar="RETURN"),
+    _option("--target", help="Stop once fresh episodes confirm this mean return.", panel=_BUDGET, metavar="RETURN"),
 ]
 Threshold = Annotated[
     float | None,
@@ -81,13 +82,24 @@ EnvKwarg = Annotated[
 ]
 EvalEnvKwarg = Annotated[
     list[str] | None,
-    _option("--eval-env-kwarg", help="The same, for evaluation only.", panel=_ENV, metavar="KEY=VALUE"),
+    _option(
+        "--eval-env-kwarg", help="The same, for the final score only: a test set.", panel=_ENV, metavar="KEY=VALUE"
+    ),
 ]
 Wrapper = Annotated[
     list[str] | None,
     _option(
         "--wrapper",
         help="Gymnasium's Name or your module:Name, with any (arguments). Repeatable.",
+        panel=_ENV,
+        metavar="NAME",
+    ),
+]
+TrainWrapper = Annotated[
+    list[str] | None,
+    _option(
+        "--train-wrapper",
+        help="The same, for training only: reward shaping that scores must not see.",
         panel=_ENV,
         metavar="NAME",
     ),
@@ -119,6 +131,7 @@ Objective = Annotated[str, Option(help="The final return, or steps to the thresh
 Search = Annotated[
     list[str] | None, Option(help="A range or values to search. Repeatable.", metavar="KEY=LOW:HIGH|A,B")
 ]
+Quiet = Annotated[bool, _option("--quiet", help="Show no progress.", panel=_OUTPUT)]
 Json = Annotated[bool, _option("--json", help="Print one JSON value on stdout, and nothing else there.", panel=_OUTPUT)]
 
 
@@ -130,7 +143,7 @@ def pairs(flag: str, texts: list[str] | None) -> dict[str, str]:
 
 
 def _literal(text: str) -> Any:
-    words = {"true": True, "false": False, "none": None, "null": None}
+    words = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf, "-inf": -math.inf}
     try:
         return words[text.lower()] if text.lower() in words else ast.literal_eval(text)
     except (ValueError, SyntaxError):
@@ -145,17 +158,22 @@ def listed(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
 
 
-_PASSED_ON = (
-    "steps", "seconds", "target", "threshold", "seed", "config", "init",
-    "workers", "cores", "backend", "device", "address", "out", "tensorboard",
-)  # fmt: skip
+def seeds(text: str) -> int | list[int]:
+    try:
+        return [int(seed) for seed in listed(text)] if "," in text else int(text)
+    except ValueError:
+        raise UsageError(f"--seeds {text!r}; give a count such as 5, or a list such as 3,7,11") from None
 
 
-def shared(given: dict[str, Any]) -> dict[str, Any]:
-    """The shared options among a command's parameters, as the library's keyword arguments."""
-    options = {name: given[name] for name in _PASSED_ON if given.get(name) is not None}
-    options |= {"settings": pairs("--set", given["set_"]), "wrappers": given["wrapper"] or []}
-    options["env_kwargs"] = kwargs("--env-kwarg", given["env_kwarg"])
-    if "eval_env_kwarg" in given:
-        options["eval_env_kwargs"] = kwargs("--eval-env-kwarg", given["eval_env_kwarg"])
-    return options | ({"preset": False} if given.get("no_preset") else {})
+def library_options(context: Context, *own: str) -> dict[str, Any]:
+    """A command's parameters as the library's keyword arguments, but for those that it handles itself."""
+    options = {name: x for name, x in context.params.items() if name not in (*own, "as_json") and x not in (None, ())}
+    for name, flag in (("env_kwargs", "--env-kwarg"), ("eval_env_kwargs", "--eval-env-kwarg")):
+        if name in options:
+            options[name] = kwargs(flag, options[name])
+    if "settings" in options:
+        options["settings"] = pairs("--set", options["settings"])
+    for flag, name in (("no_preset", "preset"), ("quiet", "progress")):
+        if flag in options:
+            options[name] = not options.pop(flag)
+    return options

@@ -1,25 +1,20 @@
 """What the commands print. Results go to stdout and progress to stderr; a pipe gets plain lines."""
 
 import csv
-import json
+import math
 import os
+import shlex
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
 
-from rich import box, progress
+from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gres_gym.study.cells import caption, count, number, table, with_interval
-
-_PLAIN_LINE_SECONDS = 5.0
-_REDRAW_SECONDS = 0.1
+from gres_gym.formatting import count, json_text, number, settings_text
 
 
 def _console(file: Any) -> Console:
@@ -33,11 +28,11 @@ class Output:
         if as_json:  # Envs print too, also from C, so everything but the result is sent to stderr.
             self._json = os.fdopen(os.dup(1), "w")
             os.dup2(2, 1)
-        self._console, self._status = _console(sys.stdout), _console(sys.stderr)
+        self._console = _console(sys.stdout)
 
     def _printed_as_json(self, value: Any) -> bool:
         if self._json:
-            print(json.dumps(value, default=str), file=self._json, flush=True)
+            print(json_text(value), file=self._json, flush=True)
         return self._json is not None
 
     def _say(self, text: str, style: str | None = None) -> None:
@@ -60,50 +55,14 @@ class Output:
             self._say("")
             self._figures([headings[0], *headings[fitting:]], [[line[0], *line[fitting:]] for line in lines])
 
-    @contextmanager
-    def training(self) -> Iterator[Callable[[Any], None]]:
-        """Gives the callback that shows a run's progress."""
-        columns = (
-            progress.SpinnerColumn(),
-            progress.BarColumn(16),
-            progress.TextColumn("{task.description}", markup=False),
-        )
-        is_live = self._status.is_terminal
-        bar = progress.Progress(
-            *columns, console=self._status, transient=True, disable=not is_live, refresh_per_second=5
-        )
-        task = bar.add_task("starting; the very first run compiles for a few seconds", total=None)
-        due, first = 0.0, None
-
-        def show(now: Any) -> None:
-            nonlocal due, first
-            if (clock := time.monotonic()) < due:
-                return
-            due, first = (clock + (_REDRAW_SECONDS if is_live else _PLAIN_LINE_SECONDS), first or (clock, now.fraction))
-            returns = [x for x in (now.eval_return, now.train_return) if x is not None]
-            parts = [f"{count(now.steps)} steps", f"{count(now.steps / now.train_seconds)} steps/s"]
-            parts += [f"return {number(returns[0])}"] if returns else []
-            if now.fraction > first[1]:
-                parts.append(f"{(clock - first[0]) * (1 - now.fraction) / (now.fraction - first[1]):.0f} s left")
-            if is_live:
-                bar.update(task, total=1.0, completed=now.fraction, description=", ".join(parts))
-            else:
-                self._status.print(", ".join(parts))
-
-        if not is_live:
-            yield show
-            return
-        with bar:
-            yield show
-
     def _curve(self, folder: Path) -> None:
         import plotext
 
-        with (folder / "metrics.csv").open(newline="") as file:
+        with (folder / "metrics.csv").open(newline="", encoding="utf-8") as file:
             points = [
                 (int(row["steps"]), float(row["train_return"])) for row in csv.DictReader(file) if row["train_return"]
             ]
-        if len(points) > 2:
+        if len(points := [point for point in points if math.isfinite(point[1])]) > 2:
             (steps, returns), figure = zip(*points, strict=True), plotext.figure
             figure.plot_size(min(self._console.width, 90), 15)
             figure.theme("colorless")
@@ -116,7 +75,7 @@ class Output:
             figure.show()
 
     def run(self, run: Any) -> None:
-        if self._printed_as_json(run.model_dump(mode="json")):
+        if self._printed_as_json(run.model_dump()):
             return
         if self._console.is_terminal:
             self._curve(run.dir)
@@ -131,26 +90,26 @@ class Output:
         )
         if run.stopped_by == "target":
             self._say(f"stopped on a confirmed return of {run.threshold:g}")
-        if run.dropped_episodes:
-            self._say(
-                f"{run.dropped_episodes:,} episodes were dropped for NaN or infinite rewards or observations", "yellow"
-            )
+        self._notes(run)
         self._say(f"saved in {run.dir}")
+
+    def _notes(self, score: Any) -> None:
+        dropped = [f"{score.dropped_episodes:,} episodes were dropped for NaN"] if score.dropped_episodes else []
+        for note in dropped + score.notes:
+            self._say(f"note: {note}", "yellow")
 
     def score(self, score: Any, video: Path | None) -> None:
         if not self._printed_as_json(score.model_dump() | {"video": video}):
             self._say(_score(score) + (f"\nvideo in {video}" if video else ""))
+            self._notes(score)
 
     def exported(self, path: Path) -> None:
         if not self._printed_as_json({"onnx": path}):
             self._say(f"wrote {path}; onnxruntime gives the same actions as predict")
 
-    def finished_run(self, done: int, total: int, name: str, run: Any) -> None:
-        result = f"{number(run.mean_return)} in {number(run.train_seconds)} s"
-        line = f"[{done}/{total}] {name} on {run.env}, seed {run.seed}: {result}"
-        self._status.print(line, style="dim", soft_wrap=True)
-
     def comparison(self, comparison: Any) -> None:
+        from gres_gym.study.cells import caption, table, with_interval  # `train` must not wait for SciPy.
+
         if self._printed_as_json([row.model_dump() for row in comparison.rows]):
             return
         for env, rows in comparison.tasks.items():
@@ -162,9 +121,6 @@ class Output:
         self._say("\n" + "\n".join(comparison.verdicts()), "bold")
         self._say(f"report, curves and rows: {comparison.dir / 'report.html'}")
 
-    def finished_trial(self, done: int, score: float, settings: dict[str, Any]) -> None:
-        self._status.print(f"trial {done}: score {score:.4g} with {_pairs(settings)}", style="dim", soft_wrap=True)
-
     def tuned(self, tuned: Any, objective: str) -> None:
         if self._printed_as_json(tuned._asdict()):
             return
@@ -173,11 +129,12 @@ class Output:
             return f"return {number(score)}" if objective == "return" else f"{count(10**-score)} steps"
 
         if tuned.settings:
-            self._say(f"best: {_pairs(tuned.settings)}", "bold")
+            self._say(f"best: {settings_text(tuned.settings)}", "bold")
             self._say(f"{spell(tuned.confirmed_score)} on new seeds ({spell(tuned.search_score)} in the search)")
         else:
             self._say("no trial beat the starting settings on new seeds", "bold")
-        self._say(f"starting settings: {spell(tuned.starting_score)} on new seeds\nuse it with --config {tuned.config}")
+        self._say(f"starting settings: {spell(tuned.starting_score)} on new seeds")
+        self._say(f"use it with --config {shlex.quote(str(tuned.config))}")
 
     def algorithms(self, algorithms: list[dict[str, Any]], in_full: bool) -> None:
         if self._printed_as_json(algorithms):
@@ -196,21 +153,17 @@ class Output:
         )
         if algo["presets"]:
             self._say("")
-            self._table(["preset", "values"], [[env, _pairs(values)] for env, values in algo["presets"].items()])
+            self._table(["preset", "values"], [[env, settings_text(values)] for env, values in algo["presets"].items()])
 
 
 def _score(score: Any) -> str:
-    capped = (
-        f"; {score.capped_episodes} were cut at episode_cap={score.episode_cap:,} steps"
-        if score.capped_episodes
-        else ""
-    )
-    returns = f"mean return {number(score.mean_return)} (deviation {number(score.std_return)})"
-    return f"{returns} over {score.episodes} fresh episodes{capped}"
-
-
-def _pairs(settings: dict[str, Any]) -> str:
-    return " ".join(
-        f"{key}={value:.3g}" if isinstance(value, float) and len(str(value)) > 7 else f"{key}={value}"
-        for key, value in settings.items()
-    )
+    error = "" if score.standard_error is None else f", standard error {number(score.standard_error)}"
+    text = f"mean return {number(score.mean_return)} (deviation {number(score.std_return)}{error})"
+    text += f" over {score.episodes} fresh episodes"
+    if score.mean_length is not None:
+        text += f"\nthey lasted {number(score.mean_length)} steps on average; {score.termination_rate:.0%} terminated"
+    if score.success_rate is not None:
+        text += f"; {score.success_rate:.0%} succeeded"
+    if score.capped_episodes:
+        text += f"; {score.capped_episodes} were cut at episode_cap={score.episode_cap:,} steps"
+    return text

@@ -4,19 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gres_gym.algorithms.base import Method as Method
+    from gres_gym.algorithms.settings import EpisodeSettings as EpisodeSettings
     from gres_gym.errors import GresError as GresError
-    from gres_gym.methods.base import Method as Method
-    from gres_gym.methods.registry import optimiser as optimiser
-    from gres_gym.methods.registry import register as register
-    from gres_gym.methods.settings import EpisodeSettings as EpisodeSettings
     from gres_gym.policy.policy import Policy as Policy
-    from gres_gym.policy.population import Population as Population
+    from gres_gym.population.population import Population as Population
+    from gres_gym.runs.summary import Evaluation as Evaluation
+    from gres_gym.runs.summary import Run as Run
     from gres_gym.study.compare import compare as compare
     from gres_gym.study.compare import resume_comparison as resume_comparison
     from gres_gym.study.report import report as report
     from gres_gym.study.tune import tune as tune
     from gres_gym.training.progress import Progress as Progress
-    from gres_gym.training.record import Run as Run
+    from gres_gym.training.registry import optimiser as optimiser
+    from gres_gym.training.registry import register as register
     from gres_gym.training.saved import evaluate as evaluate
     from gres_gym.training.saved import export as export
     from gres_gym.training.saved import load as load
@@ -26,20 +27,21 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that the wrapper and `--help` load neither torch nor Numba.
 _HOMES = {
-    "EpisodeSettings": "methods.settings",
+    "EpisodeSettings": "algorithms.settings",
+    "Evaluation": "runs.summary",
     "GresError": "errors",
     "GroupTurnEnv": "turns.wrapper",
-    "Method": "methods.base",
+    "Method": "algorithms.base",
     "Policy": "policy.policy",
-    "Population": "policy.population",
+    "Population": "population.population",
     "Progress": "training.progress",
-    "Run": "training.record",
+    "Run": "runs.summary",
     "compare": "study.compare",
     "evaluate": "training.saved",
     "export": "training.saved",
     "load": "training.saved",
-    "optimiser": "methods.registry",
-    "register": "methods.registry",
+    "optimiser": "training.registry",
+    "register": "training.registry",
     "report": "study.report",
     "resume": "training.start",
     "resume_comparison": "study.compare",

@@ -27,6 +27,15 @@ def like(reference: Array, values: Array) -> Array:
     return namespace(reference).asarray(values, device=reference.device)
 
 
+def zeros(shape: tuple[int, ...], dtype: str, device: str | None) -> Array:
+    """A tensor on a torch device, or a NumPy array where `device` is None."""
+    if device is None:
+        return np.zeros(shape, dtype)
+    import torch
+
+    return torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
+
+
 def on_device(values: Array, device: str | None) -> Array:
     """`values` as a tensor on a torch device, or as a NumPy array where `device` is None."""
     if device is None:

@@ -12,6 +12,10 @@ class UsageError(GresError, ValueError):
     """A name, setting or space that cannot be used."""
 
 
+class UnknownEnvError(UsageError):
+    """An id that nothing in this process has registered."""
+
+
 class FolderError(GresError):
     """A run folder that is taken, damaged or cannot be written."""
 

@@ -1,6 +1,9 @@
 """Importing optional extras, and code that the user names."""
 
+import re
+import shlex
 import sys
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -46,4 +49,28 @@ def import_named(reference: str) -> Any:
 def name_of(code: Any) -> str:
     """A `module:name` label for a function, class or instance. Labels are stored, never imported."""
     named = code if hasattr(code, "__qualname__") else type(code)
-    return f"{named.__module__}:{named.__qualname__}"
+    return f"{module_name(named.__module__)}:{named.__qualname__}"
+
+
+def module_name(name: str) -> str:
+    """The name under which another process would import a module. For the running script, that is its file's."""
+    module = sys.modules.get(name)
+    if name != "__main__" or not (file := getattr(module, "__file__", None)) or not file.endswith(".py"):
+        return name
+    spec = getattr(module, "__spec__", None)
+    if spec and spec.name.startswith(("loky.", "ray.")):  # A worker's __main__ is not the script that sent the code.
+        return name
+    return spec.name if spec else Path(file).stem
+
+
+def fits_a_command(label: str) -> bool:
+    """False for what only Python can pass: a lambda, a local or notebook definition, or an object."""
+    return not re.search(r"<(lambda|locals|object)>|__main__:|functools:partial", label)
+
+
+def naming_hint(flags: Sequence[tuple[str, str]], arguments: Sequence[str]) -> str:
+    """How to name code again: by these flags and their values, or by these arguments in Python."""
+    in_python = ", ".join(f"{name}=..." for name in dict.fromkeys(arguments))
+    if all(fits_a_command(value) for _, value in flags):
+        return f"in Python pass {in_python}, or name it again with {shlex.join(x for pair in flags for x in pair)}"
+    return f"only Python can name it again, so pass {in_python} there"

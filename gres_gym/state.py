@@ -1,7 +1,7 @@
-"""Checkpointing without pickle: an object's state is its public numbers and arrays."""
+"""Checkpointing without pickle: an object's state is numbers and arrays under keys that it declares."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -9,40 +9,44 @@ from gres_gym.arrays import like, to_numpy
 
 State = dict[str, np.ndarray]
 
+CHUNKS = "chunks"
+"""Arrays under `chunks.NAME.` never change once made. A checkpoint writes each NAME once, into a file of its own."""
+
 
 class Stateful:
-    """Saves every public attribute that is a number, an array, a Stateful or a list of those.
+    """Each declared attribute is a number, an array, a Stateful or a list of those that keeps its length."""
 
-    Create each in `__init__`, and keep lists at one length. Names that start with `_` are left out.
-    """
+    checkpoint_keys: ClassVar[Mapping[str, str]] = {}
+    """From stored key to attribute; a subclass's add to its parents'. The keys are part of the run format."""
 
     def state(self) -> State:
         state: State = {}
-        for name, holder, key in self._slots():
-            value = holder[key]
-            state |= prefixed(name, value.state()) if isinstance(value, Stateful) else {name: to_numpy(value)}
+        for key, holder, name in self._slots():
+            value = holder[name]
+            state |= prefixed(key, value.state()) if isinstance(value, Stateful) else {key: to_numpy(value)}
         return state
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
-        for name, holder, key in self._slots():
-            value = holder[key]
+        for key, holder, name in self._slots():
+            value = holder[name]
             if isinstance(value, Stateful):
-                value.restore(section(name, state))
+                value.restore(section(key, state))
             elif hasattr(value, "dtype"):
-                holder[key] = like(value, state[name]) if value.ndim else state[name][()]
+                holder[name] = like(value, state[key]) if value.ndim else state[key][()]
             else:
-                holder[key] = state[name].item() if not state[name].ndim else state[name]
+                holder[name] = state[key].item() if not state[key].ndim else state[key]
+
+    def _attributes(self) -> dict[str, str]:
+        return {key: name for cls in type(self).__mro__ for key, name in vars(cls).get("checkpoint_keys", {}).items()}
 
     def _slots(self) -> Iterator[tuple[str, Any, Any]]:
-        public: list[tuple[str, Any, Any]] = [
-            (name, vars(self), name) for name in vars(self) if not name.startswith("_")
-        ]
-        for name, holder, key in public:
-            value = holder[key]
+        slots: list[tuple[str, Any, Any]] = [(key, vars(self), name) for key, name in self._attributes().items()]
+        for key, holder, name in slots:
+            value = holder[name]
             if isinstance(value, list):
-                public.extend((f"{name}.{index}", value, index) for index in range(len(value)))
+                slots.extend((f"{key}.{index}", value, index) for index in range(len(value)))
             elif isinstance(value, Stateful | int | float) or hasattr(value, "dtype"):
-                yield name, holder, key
+                yield key, holder, name
 
 
 def prefixed(prefix: str, state: Mapping[str, np.ndarray]) -> State:

@@ -1,3 +1,4 @@
+import inspect
 import itertools
 import os
 import subprocess
@@ -28,7 +29,7 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 def train(tmp_path):
     """`gres_gym.train` with few evaluation episodes, and settings as keyword arguments."""
     numbers = itertools.count()
-    options = gres_gym.train.__kwdefaults__
+    options = inspect.signature(gres_gym.train).parameters
 
     def run(algo, env, **given):
         chosen = {"out": tmp_path / f"run{next(numbers)}", "preset": False} | {

@@ -7,12 +7,13 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gres_gym.methods.base import Problem
-from gres_gym.methods.gres import Gres
-from gres_gym.methods.settings import validate
+from gres_gym.algorithms.base import Problem
+from gres_gym.algorithms.gres import Gres
+from gres_gym.algorithms.settings import validate
 from gres_gym.policy.architecture import Architecture
-from gres_gym.policy.bank import make_bank
-from gres_gym.policy.observations import Normaliser, ObservationCodec, Scaling
+from gres_gym.policy.normaliser import Normaliser, Scaling
+from gres_gym.population.bank import make_bank
+from gres_gym.spaces.observations import ObservationCodec
 
 DEVICES = [None, "cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 
@@ -26,9 +27,9 @@ def members_of(architecture, **options):
     return Gres(parent, validate(Gres.Settings, options), 0, Problem(architecture, 1)).ask()
 
 
-def plain_forward(architecture, vector, x, memory):
+def plain_forward(architecture, vector, x, recurrent):
     """One member, one layer at a time, from the documented layout."""
-    x, widths = np.concatenate([x, memory]), [*architecture.hidden, architecture.actions.outputs]
+    x, widths = np.concatenate([x, recurrent]), [*architecture.hidden, architecture.actions.outputs]
     for layer, width in enumerate(widths):
         rows = len(x)
         if architecture.kind == "toeplitz":
@@ -39,8 +40,8 @@ def plain_forward(architecture, vector, x, memory):
         x, vector = (x @ matrix + vector[:width]) / np.sqrt(rows + 1), vector[width:]
         if layer < len(widths) - 1:
             x = np.tanh(x) if architecture.activation == "tanh" else np.maximum(x, 0)
-        memory = x if layer == 0 and len(memory) else memory
-    return x, memory
+        recurrent = x if layer == 0 and len(recurrent) else recurrent
+    return x, recurrent
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -57,17 +58,19 @@ def test_the_bank_matches_a_plain_forward_pass(device, inputs, hidden, outputs, 
     architecture = Architecture(unbounded(inputs), unbounded(outputs), kind if hidden else "linear", hidden, activation)
     population, rng = members_of(architecture, population=12, group_size=3, layering=layering), np.random.default_rng(1)
     scaling = Scaling(*rng.standard_normal((2, inputs), np.float32), 1.5)
-    bank, seats = make_bank(architecture, device), np.array([11, 0, -1, 4, 4, 7])
-    observations, memory = (
-        rng.standard_normal((6, size), np.float32) for size in (inputs, architecture.network.memory)
+    bank, acting = make_bank(architecture, device), np.array([11, 0, -1, 4, 4, 7])
+    observations, recurrent = (
+        rng.standard_normal((6, size), np.float32) for size in (inputs, architecture.network.state_size)
     )
     bank.load(population, scaling)
-    before = memory.astype(float)
-    actions = bank.act(observations, seats, memory)
-    for lane in np.flatnonzero(seats >= 0):
+    before = recurrent.astype(float)
+    actions = bank.act(observations, acting, recurrent)
+    for lane in np.flatnonzero(acting >= 0):
         x = np.clip((observations[lane] - scaling.mean) * scaling.scale, -1.5, 1.5)
-        expected = plain_forward(architecture, population.vectors()[seats[lane]].astype(float), x, before[lane])
-        np.testing.assert_allclose(np.append(actions[lane], memory[lane]), np.append(*expected), atol=2e-5, rtol=2e-5)
+        expected = plain_forward(architecture, population.vectors()[acting[lane]].astype(float), x, before[lane])
+        np.testing.assert_allclose(
+            np.append(actions[lane], recurrent[lane]), np.append(*expected), atol=2e-5, rtol=2e-5
+        )
 
 
 @pytest.mark.parametrize("layering", [False, True])
@@ -110,7 +113,7 @@ def test_noise_is_standard_normal_mirrored_and_rebuilt_from_the_seed(layering):
 
 def test_the_normaliser_matches_numpy():
     data = np.random.default_rng(0).normal([100, 0, -3], [1, 1e-3, 50], (900, 3))
-    normaliser = Normaliser(ObservationCodec(unbounded(3)))
+    normaliser = Normaliser(ObservationCodec(unbounded(3)), data)
     for part in np.split(data, [10, 500]):
         normaliser.add(len(part), np.stack([part.sum(0), (part**2).sum(0)]))
     np.testing.assert_allclose(normaliser.scaling().apply(data), (data - data.mean(0)) / data.std(0), atol=1e-4)

@@ -31,11 +31,8 @@ def test_json_is_alone_on_stdout_and_an_env_comes_from_the_working_folder(cli):
     assert expected.items() <= run.items()
     assert 0 < run["train_seconds"] < run["total_seconds"]
     assert run["eval_steps"] >= 250
-    assert "--env chatty:Chatty-v0 --wrapper 'ClipReward(0, max_reward=0.5)'" in cli("eval run", code=2).stderr
-    assert (
-        json.loads(cli("eval run --env chatty:Chatty-v0 --wrapper ClipReward(0,0.5) --json").stdout)["mean_return"]
-        == 2.5
-    )
+    assert cli("eval run", code=2).stderr.endswith("name it again with --env chatty:Chatty-v0\n")
+    assert json.loads(cli("eval run --env chatty:Chatty-v0 --json").stdout)["mean_return"] == 2.5
 
 
 def test_a_run_goes_through_every_command_in_plain_lines(cli):

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from toys import AnySpaces, Counting, Echo, Masked, Recall, Reusing, Spot, Uneven, weights
 
 from gres_gym import GresError, evaluate, export, load, resume
-from gres_gym.policy.actions import ActionCodec
-from gres_gym.policy.observations import ObservationCodec
+from gres_gym.spaces.actions import ActionCodec
+from gres_gym.spaces.observations import ObservationCodec
 
 shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)
 bounds = st.sampled_from([(-1, 1), (0, 500), (-3, 0.1), (2, 2), (0, np.inf), (-np.inf, -4), (-np.inf, np.inf)])
@@ -328,7 +328,7 @@ MIXED = spaces.Dict(
     ],
 )
 def test_the_onnx_file_acts_as_predict_does_on_a_real_episode(train, env, options):
-    from gres_gym.policy.spaces import leaves, pick
+    from gres_gym.spaces.structure import leaves, pick
 
     run, module = (
         train("es", env, steps=1200, population=4, **options),

@@ -32,9 +32,14 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_the_python_in_the_docs_runs(page):
-    Path("page.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
-    assert runpy.run_path("page.py").keys() - vars(runpy).keys()
+def test_the_python_in_the_docs_runs(page, capsys):
+    """It must define every name that its text assigns, and print a line for each print call at its top level."""
+    code = "\n".join(blocks(page, "python"))
+    Path("page.py").write_text(code, encoding="utf-8")
+    names = runpy.run_path("page.py").keys()
+    assigned = set(re.findall(r"^(\w+)(?:, \w+)* = ", code, re.MULTILINE))
+    assert assigned and assigned <= names
+    assert len(capsys.readouterr().out.splitlines()) >= len(re.findall(r"^print\(", code, re.MULTILINE))
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)

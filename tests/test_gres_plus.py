@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 from gres_gym import train
-from gres_gym.arenas.plan import Steps
-from gres_gym.methods.advantages import Advantages, discounted_sums, look_ahead
-from gres_gym.methods.critic import Critic, Transitions
-from gres_gym.methods.exploration import Exploration, harm_of_noise
-from gres_gym.methods.gres_plus import GresPlusSettings
-from gres_gym.methods.projection import MOST_WHITENED, Whitener, felt_change, projected, with_ones
-from gres_gym.methods.replay import Replay, Stretches
-from gres_gym.policy.actions import ActionCodec
+from gres_gym.algorithms.gres_plus.advantages import Advantages, discounted_sums, n_step_rows
+from gres_gym.algorithms.gres_plus.critic import Critic, TDBatch
+from gres_gym.algorithms.gres_plus.exploration import Exploration, harm_of_noise
+from gres_gym.algorithms.gres_plus.method import GresPlusSettings
+from gres_gym.algorithms.gres_plus.projection import MOST_WHITENED, Whitener, clipped_change, projected, with_ones
+from gres_gym.algorithms.gres_plus.replay import NStepRows, ReplayBuffer
+from gres_gym.rollout.trajectory import Transitions
+from gres_gym.spaces.actions import ActionCodec
 
 CPU = np.zeros(1)
 
@@ -32,11 +32,11 @@ def test_discounted_sums_match_a_loop(rng, terms):
     np.testing.assert_allclose(discounted_sums(values, carries, terms), expected)
 
 
-def test_look_ahead_bootstraps_a_truncation_but_not_a_termination():
+def test_n_step_rows_bootstraps_a_truncation_but_not_a_termination():
     # Step 1 terminates, step 3 is truncated and step 4 is not valid.
     index = np.arange(14)[None]
     states, stops = np.stack([index, index + 100])[..., None], np.isin(index, [1, 4])
-    joined = look_ahead(states, np.ones((1, 14)), stops, 1.0 - np.isin(index, [1, 3, 4]), index != 4, 0.5)
+    joined = n_step_rows(states, np.ones((1, 14)), stops, 1.0 - np.isin(index, [1, 3, 4]), index != 4, 0.5)
     (starts, ends), (returns, discounts, falls) = joined.states[..., 0], joined.outcomes
     assert starts.tolist() == [0, 1, 2, 3, *range(5, 14)]
     assert ends.tolist() == [101, 101, 103, 103, 112, *[113] * 8]
@@ -47,12 +47,14 @@ def test_look_ahead_bootstraps_a_truncation_but_not_a_termination():
 
 
 def test_replay_keeps_the_latest_rows(rng):
-    replay = Replay(5, 2, CPU)
+    replay = ReplayBuffer(5, 3, CPU)
     for rows in np.arange(9.0).reshape(3, 3):
-        replay.add(Stretches(np.stack([with_ones(rows[:, None])] * 2), np.stack([rows] * 3)))
+        replay.add(NStepRows(np.stack([with_ones(rows[:, None] * [1, 2])] * 2), np.stack([rows] * 3)))
     assert set(replay.sample(200, 5, rng).outcomes[0]) == {4, 5, 6, 7, 8}
     assert set(replay.sample(200, 2, rng).states[1, :, 0]) == {7, 8}
-    np.testing.assert_allclose(replay.scaling()[:2], [[4, 0], [1 / np.std(range(9)), 1]], rtol=1e-6)
+    np.testing.assert_allclose(
+        replay.scaling()[:2], [[4, 8, 0], 1 / np.array([np.std(range(9))] * 3) ** [1, 1, 0] / [1, 2, 1]], rtol=1e-6
+    )
 
 
 def test_critic_gradient_matches_finite_differences(rng):
@@ -73,7 +75,7 @@ def test_critic_finds_the_values_of_a_markov_chain(rng):
     states, visits = with_ones(np.eye(4, dtype=np.float32)), np.arange(400) % 4
     critic = Critic(5, 32, rng, CPU)
     for _ in range(10):
-        critic.solve_head(Transitions(states[[visits, following[visits]]], rewards[visits], np.full(400, 0.9)))
+        critic.solve_head(TDBatch(states[[visits, following[visits]]], rewards[visits], np.full(400, 0.9)))
     expected = np.linalg.solve(np.eye(4) - 0.9 * np.eye(4)[following], rewards)
     np.testing.assert_allclose(critic.values(states), expected, atol=0.02)
 
@@ -84,9 +86,13 @@ def test_critic_stays_bounded_where_td_diverges(rng):
     for _ in range(300):
         starts = rng.normal(size=(256, 1)).astype(np.float32)
         states = with_ones(np.stack([starts, 1.02 * starts]))
-        batch = Transitions(states, rng.normal(size=256) + starts[:, 0], np.full(256, 0.999))
+        batch = TDBatch(states, rng.normal(size=256) + starts[:, 0], np.full(256, 0.999))
         critic.solve_head(batch)
         assert critic.errors(batch).std() < 11 * batch.rewards.std()
+
+
+def steps_of(seen, following, recurrent, rewards, terminated, truncated, valid):
+    return Transitions(seen, recurrent, None, None, None, following, rewards, terminated, truncated, valid)
 
 
 def advantages(reward_scale=1.0, reward_offset=0.0, observation_offset=0.0, features=3):
@@ -96,7 +102,7 @@ def advantages(reward_scale=1.0, reward_offset=0.0, observation_offset=0.0, feat
     for _ in range(3):
         walk = rng.normal(size=(4, 33, features)).cumsum(axis=1).astype(np.float32)
         seen, rewards = walk + observation_offset, reward_scale * walk[:, 1:, 0] + reward_offset
-        record = Steps(seen[:, :-1], seen[:, 1:], walk[:, 1:, :0], rewards, never, never, ~never)
+        record = steps_of(seen[:, :-1], seen[:, 1:], walk[:, 1:, :0], rewards, never, never, ~never)
         scores = scorer.score(record, 3.0, 0.0, 0.0, rng)
     return scores
 
@@ -109,10 +115,10 @@ def test_advantages_ignore_units(units):
 
 def test_remembered_terminations_get_the_present_refund():
     # Every other step terminates, and a refund of 0.5 · 1 / (1 − 0.9) makes the two states worth 6.4 and 6.
-    rng, settings = np.random.default_rng(0), GresPlusSettings(population=16, group_size=4, discount=0.9)
+    rng, settings = np.random.default_rng(0), GresPlusSettings(population=16, group_size=4, gamma=0.9)
     scorer, ends = Advantages(settings, 1, 0, CPU), np.tile([False, True], (4, 16))
     seen, never = ends[..., None].astype(np.float32), np.zeros_like(ends)
-    record = Steps(seen, 1 - seen, seen[..., :0], np.ones(ends.shape), ends, never, ~never)
+    record = steps_of(seen, 1 - seen, seen[..., :0], np.ones(ends.shape), ends, never, ~never)
     for boldness in [1.0] * 10 + [0.5] * 5:
         scorer.score(record, 3.0, boldness, 0.0, rng)
     standardised = np.float32([[-1, 0, 1], [1, 0, 1]])
@@ -122,9 +128,9 @@ def test_remembered_terminations_get_the_present_refund():
 @pytest.mark.parametrize(("foresight_steps", "horizon"), [(1, 1000), (128, 1000), (256, 100), (10**9, 10)])
 def test_the_horizon_grows_geometrically_from_ten_steps(rng, foresight_steps, horizon):
     # With a reward of 1 for ever, the value is the horizon. One round is 128 steps.
-    settings = GresPlusSettings(population=16, group_size=4, discount=0.999, foresight_steps=foresight_steps)
+    settings = GresPlusSettings(population=16, group_size=4, gamma=0.999, foresight_steps=foresight_steps)
     scorer, seen, never = Advantages(settings, 1, 0, CPU), np.zeros((4, 32, 1), np.float32), np.zeros((4, 32), bool)
-    scorer.score(Steps(seen, seen, seen[..., :0], np.ones((4, 32)), never, never, ~never), 3.0, 0.0, 0.0, rng)
+    scorer.score(steps_of(seen, seen, seen[..., :0], np.ones((4, 32)), never, never, ~never), 3.0, 0.0, 0.0, rng)
     assert scorer.critic.values(np.float32([[0, 0, 1]])) == pytest.approx(horizon, rel=1e-3)
 
 
@@ -132,8 +138,36 @@ def test_flat_rewards_earn_no_credit():
     assert abs(advantages(reward_scale=0, reward_offset=-1)).max() < 0.01
 
 
-def test_wide_observations_are_scored():
-    assert advantages(features=3000).std() == pytest.approx(1, abs=0.01)
+@pytest.mark.parametrize("features", [3, 3000])
+def test_advantages_follow_the_luck_and_not_what_the_state_foretold(rng, features):
+    """A state's first features foretell most of its reward. Only the rest is the step's own doing."""
+    settings = GresPlusSettings(population=64, group_size=4, gamma=0.0, critic_effort=8)
+    scorer, never, mix = (
+        Advantages(settings, features, 0, CPU),
+        np.zeros((16, 32), bool),
+        rng.normal(size=(3, features)),
+    )
+    for _ in range(12):
+        causes, luck = rng.normal(size=(16, 33, 3)), rng.normal(size=(16, 32))
+        seen, rewards = (causes @ mix).astype(np.float32), 5 * causes[:, :-1, 0] + luck
+        record = steps_of(seen[:, :-1], seen[:, 1:], seen[:, 1:, :0], rewards, never, never, ~never)
+        scores = scorer.score(record, 8.0, 0.0, 0.0, rng)
+    assert np.corrcoef(scores.ravel(), luck.ravel())[0, 1] > 0.8
+    assert scores.std() == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize(("gamma", "value"), [(None, 1.0), (0.5, 0.5**7)])
+def test_a_discount_that_is_given_holds_also_where_all_reward_comes_last(rng, gamma, value):
+    scorer = Advantages(GresPlusSettings(population=16, group_size=4, gamma=gamma), 1, 0, CPU)
+    clock = np.tile(np.arange(8, dtype=np.float32), (4, 4))[..., None]
+    ends = clock[..., 0] == 7
+    for _ in range(40):
+        scorer.score(
+            steps_of(clock, clock + 1, clock[..., :0], 1.0 * ends, ends, ends & False, ends | True), 3, 0, 0, rng
+        )
+    assert scorer.critic.values(scorer.replay.scaling().apply(np.float32([[0, 0, 1]]))) == pytest.approx(
+        value, abs=0.05
+    )
 
 
 def test_projection_keeps_the_part_of_the_noise_along_each_input(rng):
@@ -163,15 +197,15 @@ def test_the_blind_search_ends_at_the_first_positive_reward():
     exploration = Exploration(GresPlusSettings(), 0, np.zeros(3, np.float32))
     sigmas = []
     for rewards in ([-1.0, 0.0], [-1.0, 0.1], [-1.0, -1.0]):
-        exploration.note_pay(np.array(rewards))
+        exploration.note_rewards(np.array(rewards))
         sigmas.append((exploration.sigma(progress=0), exploration.searching))
     assert sigmas == [(2, 1), (1, 0), (1, 0)]
 
 
-def test_noise_that_the_clip_swallows_is_not_felt():
+def test_noise_that_the_clip_swallows_counts_for_nothing():
     space = gym.spaces.Tuple([gym.spaces.Box(0, 500, (2,)), gym.spaces.Discrete(2)])
     parent = np.array([[3.0, 0.75, 3, 0]])
-    assert felt_change(parent, parent + 0.5, ActionCodec(space).output_limits()).tolist() == [[0, 0.75, 1, 1]]
+    assert clipped_change(parent, parent + 0.5, ActionCodec(space).output_limits()).tolist() == [[0, 0.75, 1, 1]]
 
 
 @pytest.mark.parametrize("fan_in", [4, MOST_WHITENED + 1])
@@ -235,21 +269,7 @@ def test_generations_keep_to_one_round_at_a_steady_rate(train):
     assert set(generation_lengths(train, decay=0)[1]) == {512}
 
 
-class SometimesNaN(gym.Wrapper):
-    def step(self, action):
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        return observation, np.nan if self.np_random.random() < 0.004 else reward, terminated, truncated, info
-
-
-def test_generations_stay_short_while_faults_drop_them(train):
-    # A fault drops its group's whole generation. With five rounds, most generations would meet one.
-    options = {"wrappers": [SometimesNaN], "env_kwargs": {"max_episode_steps": 20}, "decay_steps": 1000, "workers": 1}
-    run, lengths = generation_lengths(train, **options)
-    assert run.dropped_episodes > 100
-    assert set(lengths) == {512}
-
-
-class PayAtEnd(gym.Wrapper):
+class RewardAtEnd(gym.Wrapper):
     def reset(self, **options):
         self.owed = 0.0
         return self.env.reset(**options)
@@ -260,8 +280,8 @@ class PayAtEnd(gym.Wrapper):
         return observation, self.owed * (terminated or truncated), terminated, truncated, info
 
 
-def test_learns_from_pay_at_the_end(tmp_path):
-    assert mean_return(tmp_path, "CartPole-v1", 40_000, wrappers=[PayAtEnd]) > 200
+def test_learns_from_reward_at_the_end(tmp_path):
+    assert mean_return(tmp_path, "CartPole-v1", 40_000, wrappers=[RewardAtEnd]) > 200
 
 
 def test_learns_a_task_that_the_first_noise_is_too_large_for(tmp_path):

@@ -8,13 +8,13 @@ from toys import Echo, weights
 
 import gres_gym
 from gres_gym import GresError, load, optimiser
-from gres_gym.methods import registry
-from gres_gym.methods.steps import Adam, centred_ranks, elite_weights, orthogonalised
-from gres_gym.methods.trust_region_es import surrogate_gradient
+from gres_gym.algorithms.arithmetic import Adam, centred_ranks, elite_weights, orthogonalised
+from gres_gym.algorithms.trust_region_es import surrogate_gradient
+from gres_gym.training import registry
 from gres_gym.training.presets import preset_tasks
 
-EVOLUTION = [name for name in registry.BUILT_IN if issubclass(registry.find(name), gres_gym.Method)]
-OPTIMISERS = [name for name in EVOLUTION if not registry.find(name).Settings.streams]
+EVOLUTION = [name for name in registry.BUILT_IN if issubclass(registry.find_class(name), gres_gym.Method)]
+OPTIMISERS = [name for name in EVOLUTION if name != "gres-plus"]
 VARIANTS = [
     *((name, {}) for name in OPTIMISERS),
     ("gres", {"recombination": "elite", "sigma": 0.2}),
@@ -48,7 +48,9 @@ def test_it_optimises_a_known_function_and_repeats_from_its_seed(algo, options):
 
 
 @pytest.mark.parametrize(("algo", "options"), VARIANTS)
-@pytest.mark.parametrize("pattern", [[0.0], [-200.0], [1.0, 1.0, 1.0, 2.0], [np.nan, 1.0, np.inf, 2.0], [np.nan]])
+@pytest.mark.parametrize(
+    "pattern", [[0.0], [-200.0], [1.0, 1.0, 1.0, 2.0], [np.nan, 1.0, np.inf, 2.0], [-np.inf], [np.nan]]
+)
 def test_it_survives_flat_tied_or_missing_fitness_and_still_learns(algo, options, pattern):
     search = optimiser(algo, np.zeros(5), **options)
     before = optimise(search, lambda members: np.resize(pattern, len(members)), 15)
@@ -223,7 +225,7 @@ def test_gres_solves_the_papers_classic_tasks(train, env, threshold, layering, r
 
 @pytest.mark.parametrize("algo", list(registry.BUILT_IN))
 def test_presets_are_valid_and_name_real_envs(algo):
-    from gres_gym.methods.settings import validate
+    from gres_gym.algorithms.settings import validate
     from gres_gym.training.presets import find_preset
 
     for env_id in preset_tasks(algo):

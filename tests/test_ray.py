@@ -6,7 +6,7 @@ import pytest
 from toys import weights
 
 from gres_gym import GresError, compare
-from gres_gym.arenas.cluster import private_start
+from gres_gym.internals import ray_on_loopback
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.xdist_group("ray")
 @pytest.fixture(scope="module")
 def address():
     """A real cluster of two nodes on the loopback address, one CPU each."""
-    with private_start():
+    with ray_on_loopback():
         from ray.cluster_utils import Cluster
 
         node = {"num_cpus": 1, "object_store_memory": 10**8}
@@ -50,7 +50,7 @@ def test_an_env_that_raises_on_a_node_shows_its_traceback(train, address, tmp_pa
         train(
             "es",
             "toys:Failing-v0",
-            env_kwargs={"how": "raise", "fuse": str(tmp_path / "fuse")},
+            env_kwargs={"how": "raise", "fuse": str(tmp_path / "fuse"), "spared": os.getpid()},
             backend="ray",
             address=address,
         )

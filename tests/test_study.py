@@ -79,7 +79,7 @@ def test_a_target_stops_only_on_a_confirmed_score(train):
 
 
 def test_an_earlier_policy_is_handed_back_if_it_validates_clearly_better(train):
-    from gres_gym.methods.es import ES
+    from gres_gym.algorithms.es import ES
 
     class Collapsing(ES):
         def best_guess(self):
@@ -220,7 +220,7 @@ def test_tune_takes_a_baseline_and_counts_steps():
 )
 def test_a_config_saved_on_windows_reads_the_same(saved):
     Path("a.toml").write_bytes(saved('sigma = 0.3\nalgo = "es"\n'))
-    assert read_config(Path("a.toml")) == ({"sigma": 0.3}, None, "es", None)
+    assert read_config(Path("a.toml")) == ({"sigma": 0.3}, None, "es", None, None)
 
 
 @pytest.mark.parametrize(("text", "message"), [('algo = ""', "algo = ''"), ("sigma: 1", "line 1"), ("[es]", "table")])

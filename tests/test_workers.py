@@ -1,8 +1,10 @@
+import itertools
 import subprocess
 import sys
 import textwrap
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import psutil
@@ -10,7 +12,12 @@ import pytest
 from toys import Echo, Failing, Spot, weights
 
 from gres_gym import GresError, resume
-from gres_gym.training import placement
+from gres_gym.rollout import placement
+
+
+def let_a_step_take(seconds, monkeypatch):
+    ticks = itertools.count(step=seconds)
+    monkeypatch.setattr("gres_gym.envs.probe.time", SimpleNamespace(perf_counter=lambda: next(ticks)))
 
 
 def workers_alive():
@@ -50,14 +57,14 @@ def test_one_seed_gives_one_policy_with_any_number_of_workers(train, algo, env, 
 )
 def test_workers_are_started_only_where_they_repay_it(train, monkeypatch, step_seconds, steps, expected):
     monkeypatch.setattr(placement, "available_cores", lambda: 3)
-    monkeypatch.setattr("gres_gym.arenas.task.Task.time_a_step", lambda task: (step_seconds, 1))
+    let_a_step_take(step_seconds, monkeypatch)
     assert train("es", Echo, steps=steps, callbacks=[lambda now: False]).workers == expected
 
 
 @pytest.mark.parametrize(("target", "expected"), [(None, 2), (475, 1)])
 def test_a_run_that_may_soon_meet_its_target_starts_no_workers(train, monkeypatch, target, expected):
     monkeypatch.setattr(placement, "available_cores", lambda: 2)
-    monkeypatch.setattr("gres_gym.arenas.task.Task.time_a_step", lambda task: (8e-6, 1))
+    let_a_step_take(8e-6, monkeypatch)
     run = train("gres-plus", "CartPole-v1", backend="gymnasium", target=target, callbacks=[lambda now: False])
     assert run.workers == expected
 
@@ -104,7 +111,7 @@ def test_a_script_needs_no_main_guard_and_may_register_its_own_env_and_method():
     Path("script.py").write_text(
         textwrap.dedent("""
         import gymnasium as gym, gres_gym, toys
-        from gres_gym.methods.es import ES
+        from gres_gym.algorithms.es import ES
         print("started")
         class Mine(toys.Echo): pass
         @gres_gym.register("mine")

@@ -44,7 +44,7 @@ def test_all_orders_are_equally_likely_and_rounds_are_independent():
     assert np.abs(counts - 1000).max() < 130
 
 
-def test_the_wrapper_follows_the_table_that_batched_arenas_use():
+def test_the_wrapper_follows_the_table_that_batched_collectors_use():
     assert (play(make(group_size=2, turn_length=1), 200, seed=9)[0] == turn_table(np.array([9]), 2, 100)[0]).all()
 
 

@@ -114,14 +114,14 @@ class Spoiled(Echo):
 
 
 class Failing(Echo):
-    """Raises, crashes or hangs for as long as the file `fuse` exists."""
+    """Raises, crashes or hangs for as long as the file `fuse` exists, except in the process `spared`."""
 
-    def __init__(self, how, fuse):
+    def __init__(self, how, fuse, spared=None):
         super().__init__()
-        self.how, self.fuse = how, Path(fuse)
+        self.how, self.fuse, self.spared = how, Path(fuse), spared
 
     def step(self, action):
-        if self.clock == 0 and self.fuse.exists():
+        if self.clock == 0 and self.fuse.exists() and os.getpid() != self.spared:
             if self.how == "raise":
                 raise RuntimeError("the simulator fell over")
             os._exit(7) if self.how == "crash" else time.sleep(600)

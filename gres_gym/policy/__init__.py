@@ -1,1 +1,1 @@
-"""Spaces to and from vectors, networks, noise, the policy bank and the saved policy."""
+"""The normaliser, the networks, the trained Policy and its ONNX export."""

@@ -8,10 +8,10 @@ from gymnasium import Space, spaces
 
 from gres_gym.errors import UsageError
 from gres_gym.imports import name_of
-from gres_gym.policy.actions import ActionCodec
 from gres_gym.policy.network import MLP, Network
-from gres_gym.policy.observations import ObservationCodec
-from gres_gym.policy.spaces import describe
+from gres_gym.spaces.actions import ActionCodec
+from gres_gym.spaces.observations import ObservationCodec
+from gres_gym.spaces.structure import alike
 
 KINDS = ("auto", "mlp", "linear", "recurrent", "toeplitz", "cnn")
 
@@ -29,9 +29,11 @@ class Architecture:
         hidden: tuple[int, ...] = (32, 32),
         activation: Literal["tanh", "relu"] = "tanh",
         seed: int = 0,
+        squash: bool = False,
+        origin: np.ndarray | None = None,
     ) -> None:
         """`policy` is one of KINDS, a torch module, or a function (observation space, outputs) → module."""
-        self.observations, self.actions = ObservationCodec(observation_space), ActionCodec(action_space)
+        self.observations, self.actions = ObservationCodec(observation_space, origin), ActionCodec(action_space, squash)
         if policy == "auto":
             is_image = _is_picture(observation_space) and observation_space.dtype == np.uint8
             policy = "cnn" if is_image and self.observations.size >= 256 else "mlp"
@@ -61,18 +63,11 @@ class Architecture:
             ("action", self.actions.space, action_space),
         ):
             # Observation bounds play no part in a policy, and may vary with an env's kwargs.
-            alike = kind == "observation" and isinstance(own, spaces.Box) and own.shape == other.shape
-            if own != other and not alike:
+            if own != other and not (kind == "observation" and alike(own, other)):
                 raise UsageError(
                     f"the policy has the {kind} space {own}, but {owner} has {other}; "
                     "use the same env, kwargs and wrappers for both"
                 )
 
-    def describe(self) -> dict[str, Any]:
-        return {
-            "observation_space": describe(self.observations.space),
-            "action_space": describe(self.actions.space),
-            "policy": self.kind,
-            "hidden": list(self.hidden),
-            "activation": self.activation,
-        }
+    def __repr__(self) -> str:
+        return f"{self.kind} {self.hidden} from {self.observations.space} to {self.actions.space}"

@@ -58,14 +58,15 @@ def convolutional(space: Space, outputs: int, hidden: tuple[int, ...], activatio
 class ModuleNetwork:
     """Runs one module with many parameter vectors. Frozen parameters and buffers stay as they are."""
 
-    memory = 0
+    state_size = 0
 
     def __init__(self, build: nn.Module | Callable[..., nn.Module], space: Space, outputs: int, seed: int) -> None:
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
+            torch.default_generator.manual_seed(seed)
             module = copy.deepcopy(build) if isinstance(build, nn.Module) else build(space, outputs)
         self._module = module.cpu().float().eval()
         self._input_shape = input_shape(space)
+        self.widths: tuple[int, ...] = (outputs,)
         self._evolved = {name: p.shape for name, p in module.named_parameters() if p.requires_grad}
         self._check(outputs)
         layers = [list(names) for _, names in groupby(self._evolved, key=lambda name: name.rpartition(".")[0])]
@@ -109,9 +110,9 @@ class ModuleNetwork:
         named = {name: x.reshape(shape) for (name, shape), x in zip(self._evolved.items(), pieces, strict=True)}
         return torch.func.functional_call(self._module, named, (inputs.reshape(-1, *self._input_shape),))
 
-    def forward(self, parameters: Array, inputs: Array, memory: Array) -> tuple[Array, Array]:
+    def forward(self, parameters: Array, inputs: Array, recurrent: Array) -> tuple[list[Array], Array]:
         if self._units.device != inputs.device:
             self._module, self._units = self._module.to(inputs.device), self._units.to(inputs.device)
         if parameters.ndim == 1:
-            return self._call(parameters, inputs), memory
-        return torch.vmap(self._call)(parameters, inputs)[:, 0], memory
+            return [self._call(parameters, inputs)], recurrent
+        return [torch.vmap(self._call)(parameters, inputs)[:, 0]], recurrent

@@ -19,8 +19,12 @@ class Network(Protocol):
         """Where each layer starts in the parameter vector, and where the last one ends."""
 
     @property
-    def memory(self) -> int:
+    def state_size(self) -> int:
         """The size of the recurrent state."""
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Of the layers whose values `forward` gives."""
 
     def initial(self, rng: np.random.Generator) -> np.ndarray: ...
 
@@ -32,8 +36,11 @@ class Network(Protocol):
 
     def restore_constants(self, constants: State) -> None: ...
 
-    def forward(self, parameters: Array, inputs: Array, memory: Array) -> tuple[Array, Array]:
-        """Outputs and next memory for a batch, with one parameter vector for all rows or one a row."""
+    def forward(self, parameters: Array, inputs: Array, recurrent: Array) -> tuple[list[Array], Array]:
+        """Each layer's values, the outputs last, and the next recurrent state.
+
+        There is one parameter vector for all rows of the batch, or one a row.
+        """
 
 
 @dataclass(frozen=True)
@@ -52,13 +59,17 @@ class MLP:
     toeplitz: bool = False
 
     @cached_property
-    def memory(self) -> int:
+    def state_size(self) -> int:
         return self.hidden[0] if self.recurrent else 0
+
+    @cached_property
+    def widths(self) -> tuple[int, ...]:
+        return *self.hidden, self.outputs
 
     @cached_property
     def shapes(self) -> list[tuple[int, int]]:
         """Each layer's fan-in and fan-out."""
-        return list(pairwise((self.inputs + self.memory, *self.hidden, self.outputs)))
+        return list(pairwise((self.inputs + self.state_size, *self.hidden, self.outputs)))
 
     @cached_property
     def bounds(self) -> tuple[int, ...]:
@@ -105,13 +116,13 @@ class MLP:
             for (rows, columns), (start, stop) in zip(self.shapes, pairwise(self.bounds), strict=True)
         ]
 
-    def activations(self, parameters: Array, inputs: Array, memory: Array) -> list[Array]:
+    def activations(self, parameters: Array, inputs: Array, recurrent: Array) -> list[Array]:
         """What enters each layer, then the outputs.
 
         `inputs` is (..., rows, features) and `parameters` (..., size): each vector serves its own rows.
         """
         xp = namespace(inputs)
-        values = [xp.concat([inputs, memory], axis=-1) if self.recurrent else inputs]
+        values = [xp.concat([inputs, recurrent], axis=-1) if self.recurrent else inputs]
         for layer, matrix in enumerate(self.matrices(parameters)):
             total = values[-1] @ matrix[..., :-1, :]
             total += matrix[..., -1:, :]
@@ -121,10 +132,10 @@ class MLP:
             values.append(total)
         return values
 
-    def forward(self, parameters: Array, inputs: Array, memory: Array) -> tuple[Array, Array]:
+    def forward(self, parameters: Array, inputs: Array, recurrent: Array) -> tuple[list[Array], Array]:
         values: list[Any]
         if parameters.ndim == 1:
-            values = self.activations(parameters, inputs, memory)
+            values = self.activations(parameters, inputs, recurrent)
         else:
-            values = [x[:, 0] for x in self.activations(parameters, inputs[:, None], memory[:, None])]
-        return values[-1], values[1] if self.recurrent else memory
+            values = [x[:, 0] for x in self.activations(parameters, inputs[:, None], recurrent[:, None])]
+        return values[1:], values[1] if self.recurrent else recurrent

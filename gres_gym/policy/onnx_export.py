@@ -3,7 +3,6 @@
 import copy
 import logging
 import warnings
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,9 @@ import torch
 from gymnasium import spaces
 
 from gres_gym.errors import GresError
-from gres_gym.policy.actions import FORBIDDEN
 from gres_gym.policy.policy import Policy
-from gres_gym.policy.spaces import nest, pick
-from gres_gym.storage import write_atomically
+from gres_gym.spaces.actions import FORBIDDEN
+from gres_gym.spaces.structure import nest, pick
 
 _CHECKED_OBSERVATIONS = 200
 
@@ -32,12 +30,12 @@ class _Graph(torch.nn.Module):
     def forward(self, inputs: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         architecture, given = self.policy.architecture, iter(inputs)
         flat = architecture.observations.encode(nest(architecture.observations.space, given))
-        memory = next(given) if architecture.network.memory else flat
-        outputs, memory = architecture.network.forward(self.weights, self.scaling.apply(flat), memory)
+        recurrent = next(given) if architecture.network.state_size else flat
+        (*_, outputs), recurrent = architecture.network.forward(self.weights, self.scaling.apply(flat), recurrent)
         if self.policy.masked:
             outputs = torch.where(next(given), outputs, FORBIDDEN)
         actions = architecture.actions.leaf_batches(architecture.actions.decide(outputs, self.slots))
-        return (*actions, memory) if architecture.network.memory else tuple(actions)
+        return (*actions, recurrent) if architecture.network.state_size else tuple(actions)
 
 
 def _names(stem: str, leaves: list[Any]) -> list[str]:
@@ -51,13 +49,14 @@ def _sample_inputs(policy: Policy) -> dict[str, np.ndarray]:
     for name, (_, leaf) in zip(_names("observation", codec.leaves), codec.leaves, strict=True):
         own, first = slice(first, first + spaces.flatdim(leaf)), first + spaces.flatdim(leaf)
         if isinstance(leaf, spaces.Box):
-            values = rng.normal(policy.scaling.mean[own], 1 / policy.scaling.scale[own], (count, own.stop - own.start))
+            centre = codec.origin[own] + policy.scaling.mean[own]
+            values = rng.normal(centre, 1 / policy.scaling.scale[own], (count, own.stop - own.start))
             inputs[name] = values.reshape(count, *leaf.shape).clip(leaf.low, leaf.high).astype(leaf.dtype)
         else:
             (leaf := copy.deepcopy(leaf)).seed(0)
             inputs[name] = np.stack([leaf.sample() for _ in range(count)])
-    if memory := policy.architecture.network.memory:
-        inputs["state"] = rng.uniform(-1, 1, (count, memory)).astype(np.float32)
+    if recurrent := policy.architecture.network.state_size:
+        inputs["state"] = rng.uniform(-1, 1, (count, recurrent)).astype(np.float32)
     if policy.masked:
         is_choice = policy.architecture.actions.is_choice
         inputs["action_mask"] = (rng.random((count, len(is_choice))) < 0.8) | ~is_choice
@@ -78,7 +77,8 @@ def _check(policy: Policy, model: bytes, inputs: dict[str, np.ndarray]) -> None:
             raise GresError("onnxruntime and predict disagree, so nothing was written; use load() for this policy")
 
 
-def write_onnx(policy: Policy, path: Path) -> Path:
+def onnx_model(policy: Policy) -> bytes:
+    """The file's contents, once they have been checked against `predict`."""
     inputs = _sample_inputs(policy)
     output_names = _names("action", policy.architecture.actions.leaves) + ["next_state"] * ("state" in inputs)
     batch, exporter_log = torch.export.Dim("batch"), logging.getLogger("torch.onnx")
@@ -97,5 +97,4 @@ def write_onnx(policy: Policy, path: Path) -> Path:
         node.metadata_props.clear()  # Stack traces, which name folders of the user's machine.
     model = program.model_proto.SerializeToString()
     _check(policy, model, inputs)
-    write_atomically(path, model)
-    return path
+    return model

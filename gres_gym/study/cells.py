@@ -1,23 +1,8 @@
 """How a comparison's numbers are spelled, in the terminal and on the page alike."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:  # `train` prints numbers too, and must not wait for SciPy.
-    from gres_gym.study.results import Row
-    from gres_gym.study.statistics import Interval
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.1f}" if abs(value) >= 10 else f"{value:.3g}"
-
-
-def count(value: float) -> str:
-    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if value >= 0.9995 * size:
-            return f"{value / size:.3g}{suffix}"
-    return f"{value:.0f}"
+from gres_gym.formatting import count, number
+from gres_gym.study.results import Row
+from gres_gym.study.statistics import Interval
 
 
 def with_interval(value: float, interval: Interval | None) -> str:
@@ -27,10 +12,18 @@ def with_interval(value: float, interval: Interval | None) -> str:
 def cells(row: Row) -> dict[str, str]:
     """A row of the main table, by heading."""
     table = {"algorithm": row.name, "return, IQM [95%]": with_interval(row.iqm_return, row.interval)}
+    if row.standard_error is not None:
+        table["run's SE"] = number(row.standard_error)
     if row.threshold is not None:
         table["reached"] = f"{row.reached}/{row.seeds}"
         table["steps to it"] = "never" if row.threshold_steps is None else count(row.threshold_steps)
         table["seconds to it"] = "never" if row.threshold_seconds is None else number(row.threshold_seconds)
+    if row.mean_length is not None:
+        table |= {"length": number(row.mean_length), "terminated": f"{row.termination_rate:.0%}"}
+    if row.success_rate is not None:
+        table["success"] = f"{row.success_rate:.0%}"
+    if row.dropped_episodes:
+        table["dropped"] = count(row.dropped_episodes)
     where = (
         row.backend
         + (f", {row.device}" if row.device != "cpu" else "")
@@ -48,8 +41,7 @@ def cells(row: Row) -> dict[str, str]:
 def table(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
     """Headings and lines for one task."""
     lines = [cells(row) for row in rows]
-    fullest = max(lines, key=len)
-    headings = list(fullest)
+    headings = list(dict.fromkeys(heading for line in sorted(lines, key=len, reverse=True) for heading in line))
     return headings, [[line.get(heading, "–") for heading in headings] for line in lines]
 
 

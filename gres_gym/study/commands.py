@@ -5,19 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gres_gym.imports import name_of
+from gres_gym.formatting import spelled
+from gres_gym.runs.hints import env_reference
+from gres_gym.runs.values import spelled_value
 
 _PAIRS = {"settings": "--set", "env_kwargs": "--env-kwarg", "eval_env_kwargs": "--eval-env-kwarg"}
 _PLAIN = ("steps", "seconds", "target", "threshold", "workers", "init")
-
-
-def spelled(value: Any) -> str:
-    """A setting's value as `--set` takes it."""
-    if callable(value):
-        return name_of(value)
-    if isinstance(value, list | tuple):
-        return "x".join(map(str, value)) or "none"
-    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _options(request: Mapping[str, Any]) -> list[str]:
@@ -28,8 +21,9 @@ def _options(request: Mapping[str, Any]) -> list[str]:
     ]
     words += ["--no-preset"] * (not request["preset"])
     words += [word for wrapper in request["wrappers"] for word in ("--wrapper", wrapper)]
+    words += [word for wrapper in request["train_wrappers"] for word in ("--train-wrapper", wrapper)]
     for name, flag in _PAIRS.items():
-        spell = spelled if name == "settings" else repr
+        spell = spelled if name == "settings" else spelled_value
         words += [
             word
             for key, x in request[name].items()
@@ -41,7 +35,8 @@ def _options(request: Mapping[str, Any]) -> list[str]:
 
 def train_command(request: Mapping[str, Any]) -> str:
     """With every setting spelled out, so that it does not depend on the presets of the day."""
-    words = ["gres-gym", "train", "--algo", request["algo"], "--env", request["env"], "--seed", str(request["seed"])]
+    words = ["gres-gym", "train", "--algo", request["algo"], "--env", env_reference(request)]
+    words += ["--seed", str(request["seed"])]
     return shlex.join(words + _options({**request, "preset": False}))
 
 
@@ -49,11 +44,11 @@ def compare_command(
     shared: Mapping[str, Any],
     algos: list[str],
     envs: list[str],
-    seeds: int,
+    seeds: str,
     vary: Mapping[str, Sequence[Any]],
     configs: list[Path],
 ) -> str:
-    words = ["gres-gym", "compare", "--algos", ",".join(algos), "--seeds", str(seeds), "--seed", str(shared["seed"])]
+    words = ["gres-gym", "compare", "--algos", ",".join(algos), "--seeds", seeds, "--seed", str(shared["seed"])]
     varied = [f"{key}={','.join(map(spelled, values))}" for key, values in vary.items()]
     for flag, texts in (("--env", envs), ("--vary", varied), ("--config", configs)):
         words += [word for text in texts for word in (flag, str(text))]

@@ -6,16 +6,16 @@ import numpy as np
 from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 
-from gres_gym.study.cells import count
+from gres_gym.formatting import count
+from gres_gym.runs.summary import Run
 from gres_gym.study.results import Row
 from gres_gym.study.statistics import interquartile_mean
-from gres_gym.training.record import Run
 
 AXES = {"steps": "training steps", "seconds": "training seconds"}
 
 
 def _curve(run: Run, axis: str) -> tuple[np.ndarray, np.ndarray]:
-    """A run's looks at its policy, ending on the score of the one that it handed back."""
+    """A run's evaluations of its policy, ending on the score of the one that it handed back."""
     points = np.array([*(p for p in run.curve if p.steps < run.steps), (run.steps, run.train_seconds, run.mean_return)])
     return np.maximum(points[:, 0 if axis == "steps" else 1], 1e-6), points[:, 2]
 

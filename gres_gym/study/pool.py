@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import as_completed
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
@@ -12,20 +13,20 @@ from typing import Any, NamedTuple, TypeAlias
 import cloudpickle
 import gymnasium as gym
 
-from gres_gym.arenas.crew import follow_parent, worker_failure
-from gres_gym.arenas.task import find_spec
+from gres_gym.envs.naming import find_env
 from gres_gym.errors import EnvError, GresError
-from gres_gym.methods import registry
-from gres_gym.storage import write_atomically
-from gres_gym.training.folder import RunFolder, claim
-from gres_gym.training.placement import available_cores
-from gres_gym.training.request import Request
+from gres_gym.rollout.placement import available_cores
+from gres_gym.rollout.workers import follow_parent, worker_failure
+from gres_gym.runs.folder import RunFolder, claim
+from gres_gym.runs.storage import write_atomically
+from gres_gym.training import registry
+from gres_gym.training.experiment import Experiment, on_one_node, reopen
+from gres_gym.training.request import RunConfig
 from gres_gym.training.start import carry_on
 
 
 class Work(NamedTuple):
-    request: Request
-    """Resolved."""
+    config: RunConfig
     folder: Path
 
 
@@ -34,16 +35,17 @@ Runner: TypeAlias = Callable[[Sequence[Work]], Iterator[Work]]
 
 
 def _finish(work: Work) -> Work:
-    with claim(work.folder, must_be_empty=False):
-        carry_on(work.request, RunFolder(work.folder), (), perf_counter())
+    began, folder = perf_counter(), RunFolder(work.folder)
+    with claim(work.folder, must_be_empty=False), reopen(work.config, folder) as experiment:
+        carry_on(experiment, folder, began)
     return work
 
 
 def _packed(work: Work) -> bytes:
     """With the env and method that the user's script may have registered, as a worker does not run it."""
-    request = work.request
-    spec = find_spec(request.env) if isinstance(request.env, str) and ":" not in request.env else None
-    return cloudpickle.dumps((work, spec, registry.find(request.algo)))
+    config = work.config
+    spec = find_env(config.env) if isinstance(config.env, str) and ":" not in config.env else None
+    return cloudpickle.dumps((work, spec, registry.find_class(config.algo)))
 
 
 def _finish_in_worker(packed: bytes, folder: Path | None = None) -> GresError | None:
@@ -51,8 +53,8 @@ def _finish_in_worker(packed: bytes, folder: Path | None = None) -> GresError | 
         work, spec, method = cloudpickle.loads(packed)
         if spec:
             gym.registry[spec.id] = spec
-        if isinstance(work.request.algo, str) and work.request.algo not in registry.BUILT_IN:
-            registry.register(work.request.algo)(method)
+        if isinstance(work.config.algo, str) and work.config.algo not in registry.BUILT_IN:
+            registry.register(work.config.algo)(method)
         _finish(work._replace(folder=folder or work.folder))
     except GresError as error:
         return error
@@ -69,8 +71,13 @@ def _finish_remotely(packed: bytes) -> dict[str, bytes] | GresError:
 
 
 def _on_ray(ray: Any, works: Sequence[Work]) -> Iterator[Work]:
-    remote = ray.remote(num_cpus=works[0].request.workers if works else 1)(_finish_remotely)
-    pending = {remote.remote(_packed(Work(work.request.on_one_node(), work.folder))): work for work in works}
+    remote = ray.remote(_finish_remotely)
+    # A run takes a whole GPU, so that Ray starts one at a time on each.
+    needs = [{"num_cpus": work.config.workers or 1, "num_gpus": int(work.config.device == "cuda")} for work in works]
+    pending = {
+        remote.options(**need).remote(_packed(Work(on_one_node(work.config), work.folder))): work
+        for work, need in zip(works, needs, strict=True)
+    }
     while pending:
         ready = ray.wait(list(pending))[0][0]
         work, files = pending.pop(ready), ray.get(ready)
@@ -82,21 +89,27 @@ def _on_ray(ray: Any, works: Sequence[Work]) -> Iterator[Work]:
         yield work
 
 
-def runs_at_once(requests: Sequence[Request], cores: int | None) -> int:
+def pinned(experiment: Experiment, backend: str) -> RunConfig:
+    """Its configuration with the device that it would get here, so that GPU runs can be told from the others."""
+    device = "cuda" if (experiment.job.placement.device or "").startswith("cuda") else "cpu"
+    return replace(experiment.config, device=device, backend=backend)
+
+
+def runs_at_once(configs: Sequence[RunConfig], cores: int | None) -> int:
     """Two runs on one physical core would slow each other, as would two on one GPU or one live env."""
-    if any(r.device == "cuda" or not (isinstance(r.env, str) or callable(r.env)) for r in requests):
+    if any(r.device == "cuda" or not (isinstance(r.env, str) or callable(r.env)) for r in configs):
         return 1
     try:
-        cloudpickle.dumps(list(requests))
+        cloudpickle.dumps(list(configs))
     except Exception:
         return 1
-    return max(1, (cores or available_cores(physical=True)) // max(r.workers or 1 for r in requests))
+    return max(1, (cores or available_cores(physical=True)) // max(r.workers or 1 for r in configs))
 
 
 @contextmanager
 def runner(at_once: int, backend: str, address: str | None) -> Iterator[Runner]:
     if backend == "ray":
-        from gres_gym.arenas.cluster import connected
+        from gres_gym.rollout.ray_pool import connected
 
         with connected(address) as ray:
             yield lambda works: _on_ray(ray, works)
@@ -109,6 +122,9 @@ def runner(at_once: int, backend: str, address: str | None) -> Iterator[Runner]:
     pool = ProcessPoolExecutor(at_once, initializer=follow_parent, initargs=(os.getpid(),))
 
     def finish_all(works: Sequence[Work]) -> Iterator[Work]:
+        if any(work.config.device == "cuda" for work in works):  # A trial's settings may call for the GPU.
+            yield from map(_finish, works)
+            return
         futures = {pool.submit(_finish_in_worker, _packed(work)): work for work in works}
         try:
             for future in as_completed(futures):

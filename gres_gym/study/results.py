@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import BaseModel, Field
 
+from gres_gym.formatting import number
+from gres_gym.runs.summary import Run
 from gres_gym.study import statistics
 from gres_gym.study.statistics import Interval, clearly_better, interquartile_mean, interval
-from gres_gym.training.record import Run
 
 
 class Entry(NamedTuple):
@@ -24,7 +25,7 @@ class Entry(NamedTuple):
 
 
 class Row(BaseModel):
-    """One algorithm, with one choice of settings, on one task. Counts and times are medians over seeds."""
+    """One algorithm, with one choice of settings, on one task. Steps and times are medians over seeds."""
 
     name: str
     algo: str
@@ -40,6 +41,13 @@ class Row(BaseModel):
     iqm_return: float
     interval: Interval | None
     returns: list[float]
+    standard_error: float | None
+    """Of one run's mean return, over its scoring episodes."""
+    mean_length: float | None
+    termination_rate: float | None
+    success_rate: float | None
+    dropped_episodes: int
+    """In all its runs together."""
     threshold: float | None
     """None where the task has none, or the runs did not watch for it."""
     reached: int
@@ -78,9 +86,15 @@ def _row(entries: list[Entry]) -> Row:
         middle = float(np.median([math.inf if getattr(run, name) is None else getattr(run, name) for run in runs]))
         return middle if math.isfinite(middle) else None
 
+    def mean(name: str) -> Any:
+        values = [getattr(run, name) for run in runs]
+        return None if None in values else float(np.mean(values))
+
     return Row(
         **first.run.model_dump(include={"algo", "backend", "device", "workers", "preset"}),
         **{name: median(name) for name in ("train_seconds", "threshold_steps", "threshold_seconds")},
+        **{name: mean(name) for name in ("standard_error", "mean_length", "termination_rate", "success_rate")},
+        dropped_episodes=sum(run.dropped_episodes for run in runs),
         name=first.name,
         env=first.env,
         seeds=len(runs),
@@ -116,14 +130,19 @@ class Comparison:
     dir: Path
     """Holds report.html, the plots, rows.csv and rows.json."""
     command: str | None = None
+    repeats: int = 0
+    """Runs that have the seed and the very result of another in their row, and so count once."""
 
     @classmethod
     def of(cls, entries: list[Entry], folder: Path, command: str | None) -> "Comparison":
-        groups: dict[str, dict[str, dict[int, Entry]]] = {}
-        for entry in entries:  # The same seed twice is one run, not two.
-            groups.setdefault(entry.env, {}).setdefault(entry.name, {}).setdefault(entry.run.seed, entry)
-        rows = [_row([seeds[n] for n in sorted(seeds)]) for names in groups.values() for seeds in names.values()]
-        return cls(rows, folder, command)
+        groups: dict[str, dict[str, dict[Any, Entry]]] = {}
+        for entry in entries:
+            # One seed that gave one result twice is a copy or a repeat, and no further evidence.
+            outcome = entry.run.seed, entry.run.steps, entry.run.mean_return, entry.run.std_return
+            groups.setdefault(entry.env, {}).setdefault(entry.name, {}).setdefault(outcome, entry)
+        rows = [_row([runs[key] for key in sorted(runs)]) for names in groups.values() for runs in names.values()]
+        repeats = len({entry.run.dir.resolve() for entry in entries}) - sum(row.seeds for row in rows)
+        return cls(rows, folder, command, repeats)
 
     @property
     def tasks(self) -> dict[str, list[Row]]:
@@ -134,10 +153,10 @@ class Comparison:
         samples: dict[str, list[np.ndarray]] = {}
         for rows in self.tasks.values():
             everyone = np.concatenate([row.returns for row in rows])
+            finite = everyone[np.isfinite(everyone)] if np.isfinite(everyone).any() else np.zeros(1)
             for row in rows:
-                samples.setdefault(row.name, []).append(
-                    1 - (everyone.max() - np.array(row.returns)) / (np.ptp(everyone) or 1)
-                )
+                scaled = 1 - (finite.max() - np.array(row.returns)) / (np.ptp(finite) or 1)
+                samples.setdefault(row.name, []).append(scaled.clip(0, 1))
         return {name: sample for name, sample in samples.items() if len(sample) == len(self.tasks) > 1}
 
     def aggregate(self) -> list[Aggregate]:
@@ -172,8 +191,22 @@ class Comparison:
                 f"Over all tasks: {f'{winner} has the best' if winner else 'no clear winner on'} final return."
             )
         for env, rows in self.tasks.items():
-            lines.append(f"{env}: {_verdict(rows)}.")
+            lines.append(f"{env}: {_verdict(rows)}{_early_ends(rows)}.")
+        if self.repeats:
+            lines.append(f"{self.repeats} more runs repeat the seed and the result of another, and count once.")
         return lines
+
+
+def _early_ends(rows: list[Row]) -> str:
+    """Where every step costs, the best return may belong to a policy that only ends its episodes."""
+    best, longest = max(rows, key=lambda row: row.iqm_return), max(row.mean_length or 0 for row in rows)
+    is_early = (best.termination_rate or 0) > 0.5 and (best.mean_length or math.inf) < longest / 5
+    if not (is_early and best.iqm_return < 0 and not best.success_rate):
+        return ""
+    return (
+        f"; {best.name}'s episodes terminate after {number(best.mean_length or 0)} steps against {number(longest)}, "
+        "so check that ending early is the aim"
+    )
 
 
 def _verdict(rows: list[Row]) -> str:

@@ -17,8 +17,6 @@ _CHOICES: dict[str, list[Any]] = {
     "turn_length": [2, 5, 10, 20, 50],
     "gamma": [0.9, 0.95, 0.98, 0.99, 0.995, 0.999],
     "gae_lambda": [0.8, 0.9, 0.95, 0.98, 1.0],
-    "discount": [0.97, 0.99, 0.997, 0.999],
-    "trace_decay": [0.6, 0.7, 0.82, 0.93],
     "drift": [0.15, 0.3, 0.5],
     "momentum": [0.0, 0.5, 0.8],
     "elite_share": [0.1, 0.25, 0.5],
@@ -26,6 +24,8 @@ _CHOICES: dict[str, list[Any]] = {
     "n_epochs": [4, 10, 20],
     "ent_coef": [0.0, 0.001, 0.01],
 }
+# gres-plus looks further ahead than the baselines, and trusts its critic more.
+_WITH_TURNS: dict[str, list[Any]] = {"gamma": [0.97, 0.99, 0.997, 0.999], "gae_lambda": [0.6, 0.7, 0.82, 0.93]}
 # Their right size differs between algorithms, so these are searched around the starting value.
 _FACTORS = {"learning_rate": 8, "sigma": 4}
 
@@ -48,7 +48,8 @@ def search_space(start: Mapping[str, Any], fixed: Mapping[str, Any], asked: Mapp
     space: dict[str, Any] = {
         name: Range(start[name] / x, start[name] * x) for name, x in _FACTORS.items() if name in start
     }
-    space |= {name: values for name, values in _CHOICES.items() if name in start}
+    choices = _CHOICES | (_WITH_TURNS if "turn_length" in start else {})
+    space |= {name: values for name, values in choices.items() if name in start}
     if start.get("group_size", 1) > 1:
         space["group_size"] = [2, 4, 8]
     elif "group_size" not in asked:

@@ -1,1 +1,1 @@
-"""The training loop, evaluation, presets and the run folder."""
+"""From a request to a finished run: configuration, the loop, evaluation and presets."""

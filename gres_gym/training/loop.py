@@ -1,204 +1,263 @@
-"""The one training loop: budget, looks at the policy, metrics and checkpoints, for every algorithm."""
+"""The one training loop: budget, validation, metrics and checkpoints, for every algorithm."""
 
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from time import perf_counter
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
-from gres_gym.arenas.crew import Crew, OneProcess, Processes, Setup
-from gres_gym.errors import EnvError
-from gres_gym.methods.base import Method
+from gres_gym.algorithms.interface import Learner
+from gres_gym.envs.global_generators import seeded_globals
+from gres_gym.policy.policy import Policy
+from gres_gym.rollout.placement import open_pool
+from gres_gym.rollout.workers import Setup, WorkerPool
+from gres_gym.runs.folder import RunFolder
+from gres_gym.runs.policy_file import write_policy
+from gres_gym.runs.summary import Evaluation, Point, Run
 from gres_gym.seeding import SCORING, episode_seeds
-from gres_gym.state import Stateful, prefixed, section
-from gres_gym.training.evaluation import NOT_FINITE, Evaluator
-from gres_gym.training.evolution import Evolution, open_arena
-from gres_gym.training.folder import RunFolder
-from gres_gym.training.job import Job
-from gres_gym.training.judge import Judge
-from gres_gym.training.learner import Advance, Learner
+from gres_gym.state import State, Stateful, prefixed, section
+from gres_gym.training import notes
+from gres_gym.training.display import Display
+from gres_gym.training.evaluation import CHEAP_STEPS, Allowance, Evaluator, failures_as_worst
+from gres_gym.training.experiment import Experiment
 from gres_gym.training.progress import Callback, Progress, TensorBoardLog
-from gres_gym.training.record import Point, Run
+from gres_gym.training.recent import RecentEpisodes
 from gres_gym.training.request import label
+from gres_gym.training.selection import Candidate, Selector
+from gres_gym.training.stored import stored
 
-_RECENT_EPISODES = 20
-_FAULT_WINDOW, _FREQUENT_FAULTS = 200, 0.25
 _CHECKPOINT_TIME_SHARE = 0.02
+_SCORING_EPISODES, _SCORING_SECONDS = 50, 5.0
 
 
-def open_crew(job: Job) -> Crew:
-    backend, device, workers, _ = job.placement
-    is_evolution = issubclass(job.method, Method)
-    makers = {"training": job.task.make, "evaluation": job.eval_task.make}
-    setup = Setup(makers, job.architecture, device if backend != "compiled" and is_evolution else None)
-    if backend == "ray":
-        from gres_gym.arenas.cluster import RayCrew
-
-        return RayCrew(setup, workers, job.request.address, job.settings.stall_seconds)
-    if backend == "gymnasium" and workers > 1 and is_evolution:
-        return Processes(setup, workers, job.settings.stall_seconds)
-    return OneProcess(setup)
-
-
-def run_job(job: Job, folder: RunFolder, callbacks: Sequence[Callback], began: float) -> Run:
-    folder.write_request(job.request.stored())
-    if job.init:
-        job.init.save(folder.initial)
+def run_experiment(
+    experiment: Experiment,
+    folder: RunFolder,
+    began: float,
+    start: Candidate | None = None,
+    callbacks: Sequence[Callback] = (),
+    display: Display | None = None,
+) -> Run:
+    """Train in a claimed folder, from its checkpoint if it has one. `start` is a saved policy that must not be lost."""
+    config, job = experiment.config, experiment.job
+    if start is None and job.init:
+        start = Candidate(job.init, 0)
+    if is_new := not folder.started:
+        if job.init:
+            write_policy(folder.initial, job.init)
+        folder.write_manifest(stored(config), start.steps if start else None)
+    makers = {"training": job.task.make_training, "validation": job.task.make, "test": experiment.test_task.make}
     with ExitStack() as stack:
-        crew = stack.enter_context(closing(open_crew(job)))
-        if issubclass(job.method, Method):
-            # Our matrices are small, so BLAS threads would only fight the workers for their cores.
-            stack.enter_context(threadpool_limits(1))
-            learner: Learner = Evolution(job, open_arena(job, crew, stack))
-        else:
-            learner = stack.enter_context(closing(job.method.learner(job)))
-        if job.placement.backend == "ray":  # Only now is the cluster's size known.
-            job = replace(job, placement=job.placement._replace(workers=crew.size))
-        evaluator = Evaluator(job.eval_task, job.architecture, crew, crew.device)
-        loop = _Loop(job, folder, learner, evaluator, began)
-        if job.request.tensorboard:
-            callbacks = [stack.enter_context(closing(TensorBoardLog(folder.path, loop.steps))), *callbacks]
-        return loop.finish(loop.train(callbacks))
+        stack.enter_context(seeded_globals(config.seed))
+        pool = open_pool(
+            Setup(makers, job.architecture, None), job.placement, config.address, job.settings.stall_seconds
+        )
+        stack.enter_context(closing(pool))
+        learner = stack.enter_context(closing(experiment.algorithm.learner(job, pool)))
+        loop = _Loop(experiment, folder, learner, pool, began, start, display or Display(), is_new)
+        board = stack.enter_context(closing(TensorBoardLog(folder.path, loop.steps))) if config.tensorboard else None
+        return loop.finish(loop.train(callbacks, board))
+
+
+class _Snapshot(NamedTuple):
+    rows: list[dict[str, Any]]
+    state: State
+    policy: Policy
 
 
 class _Loop(Stateful):
-    def __init__(self, job: Job, folder: RunFolder, learner: Learner, evaluator: Evaluator, began: float) -> None:
-        self._job, self._folder, self._learner, self._began = job, folder, learner, began
-        self.evaluator, self.judge = evaluator, Judge(job, evaluator, learner.policy())
-        self.steps = self.generations = self.dropped = self.repeated_steps = self.next_row = 0
-        self.train_seconds = self.earlier_seconds = 0.0
-        # Fading sums over recent episodes.
-        self.episodes = self.returns = self.lengths = self.tried = self.faults = 0.0
+    checkpoint_keys: ClassVar = {
+        "selector": "_selector",
+        "recent": "_recent",
+        "steps": "steps",
+        "generations": "_generations",
+        "repeated_steps": "_repeated_steps",
+        "next_row": "_next_row",
+        "train_seconds": "_train_seconds",
+        "earlier_seconds": "_earlier_seconds",
+    }
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        folder: RunFolder,
+        learner: Learner,
+        pool: WorkerPool,
+        began: float,
+        start: Candidate | None,
+        display: Display,
+        is_new: bool,
+    ) -> None:
+        self._experiment, self._config, self._job = experiment, experiment.config, experiment.job
+        self._folder, self._learner, self._pool, self._began = folder, learner, pool, began
+        self._start, self._display, self._first_policy = start, display, self._job.init or learner.policy()
+        self._has_written = is_new  # Until a resumed run has something to save, its folder stays as it was.
+        self._evaluator = Evaluator(self._job.task, self._job.architecture, pool, "validation")
+        self._selector = Selector(self._config, self._job.settings, self._evaluator, self._first_policy)
+        self._recent = RecentEpisodes()
+        self.steps = self._generations = self._repeated_steps = self._next_row = 0
+        self._train_seconds = self._earlier_seconds = 0.0
         self._rows: list[dict[str, Any]] = []
         self._eval_return: float | None = None
-        self._next_checkpoint = perf_counter() + job.settings.checkpoint_seconds
-        self._is_cut = False
+        self._next_checkpoint = perf_counter() + self._job.settings.checkpoint_seconds
+        self._at_cut: _Snapshot | None = None
         if saved := folder.checkpoint():
             self._rows, state = saved
-            self.restore(state)
-            self.repeated_steps += learner.restore(section("learner", state))
-        evaluator.steps += job.placement.probe_steps
+            self.restore(self.state() | state)
+            self._repeated_steps += learner.restore(section("learner", state))
+        if folder.finished:  # The last checkpoint came before the last evaluations.
+            self._evaluator.steps = folder.summary().eval_steps
+        self._evaluator.steps += sum(task.traits.steps for task in {self._job.task, experiment.test_task})
 
-    def train(self, callbacks: Sequence[Callback]) -> str:
+    def train(self, callbacks: Sequence[Callback], board: TensorBoardLog | None) -> str:
         """Train until something ends the run, and return what did."""
-        steps, seconds = self._job.request.steps or 2**62, self._job.request.seconds or math.inf
-        while not self.judge.target_met:
-            if self.train_seconds >= seconds:
+        steps, seconds = self._config.steps or 2**62, self._config.seconds or math.inf
+        while not self._selector.target_met:
+            if self._train_seconds >= seconds:
                 return "seconds"
             began = perf_counter()
-            advance = self._learner.advance(steps - self.steps, self._before_cut)
-            if advance is None:
+            episodes = self._learner.advance(steps - self.steps, seconds - self._train_seconds, self._before_cut)
+            if episodes is None:
                 return "steps"
-            self.train_seconds += perf_counter() - began
-            self._count(advance)
-            row = self._look_and_log()
+            self._train_seconds += perf_counter() - began
+            self.steps, self._generations = self.steps + episodes.steps, self._generations + 1
+            self._recent.add(episodes)
+            fraction = min(max(self.steps / steps, self._train_seconds / seconds), 1.0)
+            row = self._log(self._evaluate(fraction), board)
+            shown = self._recent.mean_return if self._eval_return is None else self._eval_return
+            self._display.training(self.steps, self._train_seconds, fraction, shown)
             if callbacks:
-                fraction = min(max(self.steps / steps, self.train_seconds / seconds), 1.0)
                 progress = Progress(
-                    self.steps, self.generations, self.train_seconds, fraction,
-                    self._train_return(), self._eval_return, self._learner.policy, row,
+                    self.steps, self._generations, self._train_seconds, fraction,
+                    self._recent.mean_return, self._eval_return, self._learner.policy, row or self._row(None),
                 )  # fmt: skip
                 answers = [callback(progress) for callback in callbacks]
                 if any(answer is not None and not answer for answer in answers):
                     return "callback"
-            if perf_counter() >= self._next_checkpoint:
+            if perf_counter() >= self._next_checkpoint and not self._at_cut:
                 self._checkpoint()
         return "target"
 
-    def _count(self, advance: Advance) -> None:
-        self.steps, self.generations = self.steps + advance.steps, self.generations + 1
-        kept = max(0.0, 1 - advance.episodes / _RECENT_EPISODES)
-        self.episodes = kept * self.episodes + advance.episodes
-        self.returns = kept * self.returns + advance.total_return
-        self.lengths = kept * self.lengths + advance.total_length
-        tried = advance.episodes + advance.dropped
-        kept = max(0.0, 1 - tried / _FAULT_WINDOW)
-        self.tried, self.faults = kept * self.tried + tried, kept * self.faults + advance.dropped
-        self.dropped += advance.dropped
-        if self.faults > max(20, _FREQUENT_FAULTS * self.tried):
-            raise EnvError(f"{NOT_FINITE} in {self.faults / self.tried:.0%} of recent episodes; fix the env")
+    def _evaluate(self, fraction: float) -> float | None:
+        evaluates, validates = self._selector.due(self.steps, self._recent.mean_length or self._job.task.horizon)
+        if not evaluates:
+            return None
+        self._display.evaluating(self.steps, fraction)
+        self._selector.worst_return = self._recent.lowest
+        self._eval_return = self._selector.evaluate(self._learner.policy(), self.steps, self._train_seconds, validates)
+        if self._job.task.lanes:
+            self._learner.restart_episodes()
+        return self._eval_return
 
-    def _train_return(self) -> float | None:
-        return self.returns / self.episodes if self.episodes else None
+    def _row(self, eval_return: float | None) -> dict[str, Any]:
+        recent = self._recent
+        row = {"steps": self.steps, "seconds": self._train_seconds, "generation": self._generations}
+        returns = {"train_return": recent.mean_return, "episode_length": recent.mean_length, "eval_return": eval_return}
+        return row | returns | self._learner.diagnostics() | {f"info/{key}": x for key, x in recent.infos.items()}
 
-    def _look_and_log(self) -> dict[str, Any] | None:
-        looked, length = None, self.lengths / self.episodes if self.episodes else None
-        if self.steps >= self.judge.next_look:
-            before = self.evaluator.steps
-            looked = self.judge.look(
-                self._learner.policy(), self.steps, self.train_seconds, length or self._job.task.horizon
-            )
-            self._eval_return = self._eval_return if looked is None else looked
-            if self._job.task.lanes and self.evaluator.steps > before:
-                self._learner.restart_episodes()
-        if looked is None and self.steps < self.next_row:
+    def _log(self, eval_return: float | None, board: TensorBoardLog | None) -> dict[str, Any] | None:
+        if eval_return is None and self.steps < self._next_row:
             return None
         # Rows thin out as the run goes on, so that their number hardly grows with its length.
-        self.next_row = self.steps + max(self.steps // 50, self._job.settings.decay_steps // 200)
-        row = {"steps": self.steps, "seconds": self.train_seconds, "generation": self.generations}
-        self._rows.append(
-            row
-            | {"train_return": self._train_return(), "episode_length": length, "eval_return": looked}
-            | self._learner.diagnostics()
-        )
-        return self._rows[-1]
+        self._next_row = self.steps + max(self.steps // 50, self._job.settings.decay_steps // 200)
+        self._rows.append(self._row(eval_return))
+        if board:
+            board.write(self._rows[-1])
+        return dict(self._rows[-1])
+
+    def _snapshot(self) -> _Snapshot:
+        policy, state = self._learner.policy(), self.state() | prefixed("learner", self._learner.state())
+        return _Snapshot(list(self._rows), state | {"earlier_seconds": np.asarray(self._total_seconds())}, policy)
 
     def _before_cut(self) -> None:
         """The checkpoint stays where a run with a larger budget would still be the same."""
-        self._checkpoint()
-        self._is_cut = True
+        if not self._at_cut:
+            snapshot = self._snapshot()
+            self._at_cut = snapshot._replace(state={key: value.copy() for key, value in snapshot.state.items()})
 
-    def _checkpoint(self) -> None:
-        if self._is_cut or (learnt := self._learner.state()) is None:
-            return
-        began = perf_counter()
-        state = self.state() | prefixed("learner", learnt) | {"earlier_seconds": np.asarray(self._total_seconds())}
-        self._folder.write_checkpoint(self._rows, state)
-        self._folder.write_results(self._learner.policy(), self._rows)
-        spent = perf_counter() - began
-        interval = self._job.settings.checkpoint_seconds
+    def _checkpoint(self, snapshot: _Snapshot | None = None) -> None:
+        began, folder = perf_counter(), self._folder
+        rows, state, policy = snapshot or self._snapshot()
+        if not self._has_written:
+            folder.write_manifest(stored(self._config), self._start.steps if self._start else None)
+            self._has_written = True
+        folder.write_checkpoint(rows, state)
+        if not (self._start and folder.has_policy):
+            folder.write_policy(self._start.policy if self._start else policy)
+        folder.write_metrics(self._rows)
+        interval, spent = self._job.settings.checkpoint_seconds, perf_counter() - began
         self._next_checkpoint = perf_counter() + (interval and max(interval, spent / _CHECKPOINT_TIME_SHARE))
 
     def _total_seconds(self) -> float:
-        return self.earlier_seconds + perf_counter() - self._began
+        return self._earlier_seconds + perf_counter() - self._began
+
+    def _score(self, policy: Policy) -> tuple[Evaluation, np.ndarray]:
+        """The policy's score on the test env, and the first policy's returns on a few of the same episodes."""
+        task, episodes = self._experiment.test_task, self._job.settings.eval_episodes
+        is_shared = task is self._job.task
+        tester = self._evaluator if is_shared else Evaluator(task, self._job.architecture, self._pool, "test")
+        seeds = episode_seeds(SCORING, (self._config.seed,), episodes or _SCORING_EPISODES)
+        step_seconds = task.traits.step_seconds or self._train_seconds / max(self.steps, 1)
+        seconds = max(self._train_seconds, _SCORING_SECONDS)
+        allowance = Allowance(_SCORING_EPISODES, max(5 * self.steps, CHEAP_STEPS), seconds, step_seconds)
+        outcomes = tester.play(policy, seeds) if episodes else tester.play_within(policy, seeds[0], allowance, True)
+        score, first_returns = tester.score(outcomes), np.zeros(0)
+        if not episodes and score.episodes < _SCORING_EPISODES:
+            score.notes.append(f"episodes are dear here, so only {score.episodes} scored it; eval_episodes sets that")
+        if score.episodes > 1:
+            few = seeds[0] + np.arange(math.ceil(score.episodes / 5))
+            first_returns = failures_as_worst(tester.play(self._first_policy, few).returns)
+        if is_shared:
+            upper_estimate = score.mean_return + 2 * (score.standard_error or 0)
+            self._selector.confirm(policy, self.steps, self._train_seconds, upper_estimate)
+        else:
+            self._evaluator.steps += tester.steps
+            self._evaluator.failed += tester.failed
+        return score, first_returns
 
     def finish(self, stopped_by: str) -> Run:
-        request, settings, placement, judge = (self._job.request, self._job.settings, self._job.placement, self.judge)
-        if self._job.task.vector:
-            self._learner.restart_episodes()
-        self._checkpoint()
-        policy, policy_steps = judge.choose(self._learner.policy(), self.steps)
-        self._folder.write_results(policy, self._rows)
-        score = self.evaluator.score(policy, episode_seeds(SCORING, (request.seed,), settings.eval_episodes))
-        hope = score.mean_return + 2 * score.std_return / math.sqrt(score.episodes)
-        judge.confirm(policy, self.steps, self.train_seconds, hope)
-        reached = judge.reached_steps >= 0
+        config, task, placement, selector = self._config, self._job.task, self._job.placement, self._selector
+        self._display.show("choosing the policy and scoring it", 1.0)
+        snapshot, last = self._at_cut or self._snapshot(), Candidate(self._learner.policy(), self.steps)
+        if is_saved := self._has_written:
+            self._checkpoint(snapshot)
+        chosen = selector.choose(last, self._start)
+        if is_saved and chosen is not self._start:
+            self._folder.write_policy(chosen.policy)
+        score, first_returns = self._score(chosen.policy)
+        if not is_saved:
+            self._checkpoint(snapshot)
+            if chosen is not self._start:
+                self._folder.write_policy(chosen.policy)
+        said = notes.about_learning(self._recent, score, first_returns) + notes.about_early_ends(score, task)
+        if chosen is self._start:
+            said.insert(0, "no later policy beat the one that this run started from, so that one is kept")
+        reached = selector.reached_steps >= 0
         run = Run(
-            **score.model_dump(),
-            algo=label(request.algo),
-            env=self._job.task.name,
-            seed=request.seed,
+            **score.model_dump(exclude={"returns", "notes", "dropped_episodes"}),
+            notes=said + score.notes + notes.about_the_env(task),
+            dropped_episodes=self._recent.failed + self._evaluator.failed,
+            algo=label(config.algo),
+            env=task.name,
+            seed=config.seed,
             backend=placement.backend,
             device=placement.device or "cpu",
-            workers=placement.workers,
-            preset=request.preset,
+            workers=self._pool.size if placement.trains_in_pool else placement.workers,
+            preset=config.preset,
             steps=self.steps,
-            eval_steps=self.evaluator.steps,
-            validation_steps=judge.validation_steps,
-            repeated_steps=self.repeated_steps,
-            generations=self.generations,
-            train_seconds=self.train_seconds,
+            eval_steps=self._evaluator.steps,
+            validation_steps=selector.validation_steps,
+            repeated_steps=self._repeated_steps,
+            generations=self._generations,
+            train_seconds=self._train_seconds,
             total_seconds=self._total_seconds(),
-            policy_steps=policy_steps,
-            dropped_episodes=self.dropped + self.evaluator.dropped,
+            policy_steps=chosen.steps,
             stopped_by=stopped_by,
-            threshold=request.threshold,
-            threshold_steps=judge.reached_steps if reached else None,
-            threshold_seconds=judge.reached_seconds if reached else None,
+            threshold=config.threshold,
+            threshold_steps=selector.reached_steps if reached else None,
+            threshold_seconds=selector.reached_seconds if reached else None,
             curve=[
                 Point(r["steps"], r["seconds"], r["eval_return"]) for r in self._rows if r["eval_return"] is not None
             ],

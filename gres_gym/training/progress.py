@@ -6,6 +6,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 from gres_gym.policy.policy import Policy
 
+_TAGS = {
+    "train_return": "rollout/ep_rew_mean",
+    "episode_length": "rollout/ep_len_mean",
+    "eval_return": "eval/mean_reward",
+    "info/is_success": "rollout/success_rate",
+}
+
 
 class Progress(NamedTuple):
     steps: int
@@ -16,11 +23,11 @@ class Progress(NamedTuple):
     train_return: float | None
     """The mean return of recent training episodes, played by perturbed policies."""
     eval_return: float | None
-    """The mean return at the last look at the policy itself."""
+    """The mean return at the last evaluation of the policy itself."""
     policy: Callable[[], Policy]
     """Call it for the policy as it is now."""
-    metrics: dict[str, Any] | None
-    """The row that this generation added to metrics.csv, if it added one."""
+    metrics: dict[str, Any]
+    """The columns of metrics.csv as they are now, with the numbers in the env's last infos as `info/KEY`."""
 
 
 Callback: TypeAlias = Callable[[Progress], bool | None]
@@ -35,17 +42,11 @@ class TensorBoardLog:
 
         self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step + 1)
 
-    def __call__(self, progress: Progress) -> None:
-        if progress.metrics:
-            tags = {
-                "train_return": "rollout/ep_rew_mean",
-                "episode_length": "rollout/ep_len_mean",
-                "eval_return": "eval/mean_reward",
-            }
-            self._writer.add_scalar("time/fps", progress.steps / progress.train_seconds, progress.steps)
-            for name, value in progress.metrics.items():
-                if value is not None and name not in ("steps", "seconds", "generation"):
-                    self._writer.add_scalar(tags.get(name, f"train/{name}"), value, progress.steps)
+    def write(self, row: dict[str, Any]) -> None:
+        self._writer.add_scalar("time/fps", row["steps"] / row["seconds"], row["steps"])
+        for name, value in row.items():
+            if value is not None and name not in ("steps", "seconds", "generation"):
+                self._writer.add_scalar(_TAGS.get(name, name if "/" in name else f"train/{name}"), value, row["steps"])
 
     def close(self) -> None:
         self._writer.close()

@@ -1,0 +1,1 @@
+"""gres-plus: the method, its critic, its exploration noise and its update."""

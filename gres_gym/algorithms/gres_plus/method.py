@@ -1,0 +1,265 @@
+"""GrES with advantage credit, projection and a whitened step. This project's extension, not the paper's method."""
+
+import math
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from gres_gym.algorithms.base import Method, Problem
+from gres_gym.algorithms.gres_plus.advantages import (
+    MOST_INPUTS,
+    MOST_REPLAYED,
+    Advantages,
+    CriticSettings,
+    horizons,
+    standard_scores,
+)
+from gres_gym.algorithms.gres_plus.exploration import Exploration, ExplorationSettings
+from gres_gym.algorithms.gres_plus.projection import Whitener, clipped_change, projected, with_ones
+from gres_gym.algorithms.settings import Count, Momentum, NonNegative, Positive, Share, Widths
+from gres_gym.arrays import Array, like, namespace
+from gres_gym.errors import UsageError
+from gres_gym.policy.network import MLP
+from gres_gym.policy.normaliser import Scaling
+from gres_gym.population.population import Population
+from gres_gym.rollout.trajectory import Plan, Trajectory, Transitions
+from gres_gym.seeding import SEED_RANGE, TRAINING
+from gres_gym.turns.credit import credit_rule
+
+_CREDIT_LIMIT = 4.0
+_HIDDEN_PACE = 0.6
+"""Hidden layers step less far for their noise, as most of it never reaches the action."""
+_RUIN = 100.0
+"""An infinite reward counts as this many times the largest finite one."""
+_WIDE_GENERATION = 16_384
+"""On a wide vector env, groups shrink until a round is no more steps than this."""
+_LEAST_GENERATIONS = 40
+"""Rounds are joined only while the run so far is this many generations long, so that little of a budget is left."""
+
+
+class GresPlusSettings(ExplorationSettings, CriticSettings):
+    mirrored: ClassVar[bool] = False
+
+    hidden: Widths = (64,)
+    """The widths of the hidden layers."""
+    population: Count = 64
+    """Members in a generation. Each plays one turn a round."""
+    group_size: Count = 8
+    """Members who take turns in one env."""
+    turn_length: Count = 8
+    """Steps in a turn."""
+    learning_rate: Positive = 0.08
+    """How far a step moves a layer's outputs, root mean square. It is scaled by layer as sigma is."""
+    hidden_scale: NonNegative = 0.5
+    """Multiplies sigma and learning_rate in the hidden layers. 0 freezes them."""
+    decay: Share = 0.9
+    """The share of the learning rate that is gone after decay_steps."""
+    boldness: Share = 0.9
+    """The share of a survival bonus that is refunded when an episode terminates. It fades over decay_steps."""
+    credit: Literal["advantage", "paper", "own", "team"] = "advantage"
+    """advantage asks a critic; the others share out the round's rewards as gres does."""
+    projection: bool = True
+    """Credit each step to the part of the noise that acted in it, not each turn to all of its noise."""
+    whitening: bool = True
+    """Divide a layer's step by the covariance of its inputs."""
+    damping: Positive = 0.2
+    """Added to that covariance, as a share of its mean variance."""
+    averaging: Momentum = 0.7
+    """The policy handed back is a running mean of the parents, which keeps this share each round."""
+    weight_decay: NonNegative = 0.05
+    """Each step shrinks the last layer by this share of its learning rate."""
+
+    def lane_steps(self, episode_length: int) -> int:
+        return self.group_size * self.turn_length
+
+    def fitting_population(self, given: set[str], lanes: int | None) -> tuple[int, str]:
+        """Episodes run on between generations, so each lane keeps one group."""
+        if lanes and "group_size" not in given:
+            usual = min(self.group_size, _WIDE_GENERATION // (lanes * self.turn_length))
+            self.group_size = max(1, 0 if "population" in given else usual, self.population // lanes)
+        fitting, reason = super().fitting_population(given, None)
+        if lanes:
+            fitting, reason = (
+                lanes * self.group_size,
+                f"the env has {lanes} lanes, each for one group of {self.group_size}",
+            )
+        if (self.critic_memory or math.inf) < (round_steps := fitting * self.turn_length):
+            if "critic_memory" in given:
+                raise ValueError(f"critic_memory={self.critic_memory} is less than a round; use {round_steps} or more")
+            self.critic_memory = round_steps
+        return fitting, reason
+
+
+class GresPlus(Method):
+    """Our extension of gres: short turns, credited by a critic, and a step that uses each layer's inputs."""
+
+    Settings = GresPlusSettings
+    runs_on_tensors = True
+    default_steps = 500_000
+    least_generations = 60
+    checkpoint_keys: ClassVar = {
+        "advantages": "advantages",
+        "whiteners": "whiteners",
+        "exploration": "exploration",
+        "average": "average",
+        "largest_reward": "largest_reward",
+    }
+
+    def setup(self) -> None:
+        if self.problem is None:
+            raise UsageError("gres-plus learns from an env's single steps; to optimise a plain function, use es")
+        architecture, settings, parent = self.problem.architecture, self.settings, self.parent
+        network, actions = architecture.network, architecture.actions
+        self._layers = [slice(start, stop) for start, stop in pairwise(network.bounds)]
+        self._columns = [slice(start, stop) for start, stop in pairwise(accumulate(network.widths, initial=0))]
+        self._dense = network if isinstance(network, MLP) and not network.toeplitz else None
+        # The more numbers an action has, the less each may stray before the whole is a different action.
+        scales = np.full(len(parent), settings.hidden_scale, np.float32)
+        scales[self._layers[-1]] = len(actions.slots) ** -0.5
+        self._scales, self._limits = like(parent, scales), like(parent, actions.output_limits())
+        # Through a random projection, pixels give the critic more noise than foresight, so it is not shown them.
+        self._is_blind = not isinstance(network, MLP) and architecture.observations.size > MOST_INPUTS
+        features = 0 if self._is_blind else architecture.observations.size + network.state_size
+        self.advantages = Advantages(settings, features, self.seed, parent)
+        # Wide observations dwarf an update's fixed costs, so holding more of them would only take memory.
+        self._longest_generation = self.advantages.usual.window if architecture.observations.size <= MOST_INPUTS else 0
+        shapes = self._dense.shapes if self._dense and settings.whitening else []
+        self.whiteners = [Whitener(rows + 1, settings.damping, parent) for rows, _ in shapes]
+        self.exploration, self.average = Exploration(settings, self.seed, parent), parent + 0
+        self.largest_reward = like(parent, np.zeros(1, np.float32))
+
+    @classmethod
+    def memory_needed(cls, settings: Any, size: int) -> int:
+        return 4 * size * (8 + 3 * settings.groups)
+
+    @classmethod
+    def step_memory_needed(cls, settings: Any, problem: Problem) -> dict[str, float]:
+        features, widths = problem.architecture.observations.size, problem.architecture.network.widths
+        (usual, long), inputs = horizons(settings), min(features, MOST_INPUTS) + 2
+        steps = usual.window if features <= MOST_INPUTS else settings.population * settings.turn_length
+        width = settings.critic_width or 64
+        return {
+            "a generation's steps (population, turn_length, critic_memory)": steps * (40 * features + 24 * sum(widths)),
+            "the replay buffer (critic_memory)": 3 * long.window * (8 * inputs + 24),
+            "the critic (critic_width)": width * (64 * width + 24 * (steps + MOST_REPLAYED)),
+        }
+
+    def best_guess(self) -> Array:
+        return self.average
+
+    def diagnostics(self) -> dict[str, float]:
+        return {"sigma": self._sigma, "learning_rate": self.rate, "td_error": float(self.advantages.error[0])}
+
+    @property
+    def _sigma(self) -> float:
+        return self.exploration.sigma(self.progress)
+
+    @property
+    def rounds(self) -> int:
+        """The rounds in this generation.
+
+        One step √k times as long on k rounds gains as much, and strays as far, as k steps on one round each. It needs
+        one update, not k, and is safe while it is no longer than the run's first steps.
+        """
+        settings = self.settings
+        slowing = (settings.learning_rate / (self.rate + 1e-9)) ** 2
+        longest = min(self._longest_generation, self.steps // _LEAST_GENERATIONS)
+        return max(1, min(round(slowing), longest // (settings.population * settings.turn_length)))
+
+    def sample(self, rng: np.random.Generator) -> Population:
+        sigma, drift = self._sigma * self._scales, self.settings.drift
+        population = self.gaussian(rng, math.sqrt(1 - drift) * sigma)
+        return replace(population, centres=self.parent + math.sqrt(drift) * sigma * self.exploration.drifts)
+
+    def plan(self) -> Plan:
+        population, settings = self.ask(), self.settings
+        seeds = TRAINING + self._rng.integers(SEED_RANGE, size=(population.groups, 1))
+        # Members are drawn anew each generation, so their own order is already a random one.
+        return Plan(population, seeds, settings.turn_length, self.rounds, settings.action_noise)
+
+    def learn(self, plan: Plan, trajectory: Trajectory, scaling: Scaling) -> None:
+        assert trajectory.transitions is not None
+        if trajectory.counted_steps:
+            record = replace(trajectory.transitions, rewards=self._finite(trajectory.transitions.rewards))
+            self.exploration.note_rewards(record.rewards)
+            credit = self._credit(record)
+            if self.steps:  # The first generation played before there was a normaliser.
+                self._ascend(plan.population, record, credit, scaling)
+        self.exploration.move_on(trajectory.counted_steps, self.rounds, self._rng)
+        self.end_generation(trajectory.counted_steps)
+
+    def _finite(self, rewards: Array) -> Array:
+        xp = namespace(rewards)
+        is_finite = xp.isfinite(rewards)
+        self.largest_reward = xp.maximum(self.largest_reward, xp.max(xp.where(is_finite, abs(rewards), 0.0)))
+        stand_in = _RUIN * xp.where(self.largest_reward > 0, self.largest_reward, 1.0)
+        return xp.where(is_finite, rewards, xp.sign(rewards) * stand_in)
+
+    def _credit(self, record: Transitions) -> Array:
+        """Each step's credit, shape (groups, rounds, group_size, turn_length)."""
+        xp, settings = namespace(record.rewards), self.settings
+        turns = (len(record.rewards), -1, settings.group_size, settings.turn_length)
+        if settings.credit == "advantage":
+            boldness = settings.boldness * (1 - self.progress)
+            curiosity = settings.curiosity * self.exploration.searching
+            if self._is_blind:  # Nor can it then tell a novel state, or a dangerous one.
+                boldness, curiosity, nothing = 0.0, 0.0, record.observations[..., :0]
+                record = replace(record, observations=nothing, next_observations=nothing)
+            # The slower the policy moves, the less the critic has to catch up on.
+            effort = settings.critic_effort * self.rate / settings.learning_rate
+            credit = self.advantages.score(record, effort, boldness, curiosity, self._rng)
+        else:
+            rewards = xp.astype(record.rewards, xp.float64) + settings.reward_shift
+            fitness = credit_rule(settings.credit)(xp.sum(rewards.reshape(turns), axis=-1))
+            credit = standard_scores(fitness[..., None], record.valid.reshape(turns))
+        return xp.astype(credit.clip(-_CREDIT_LIMIT, _CREDIT_LIMIT), xp.float32).reshape(turns)
+
+    def _ascend(self, population: Population, record: Transitions, credit: Array, scaling: Scaling) -> None:
+        xp, settings, network = namespace(credit), self.settings, self._dense
+        inputs: list[Array] = []
+        if network:
+            seen = [_rows(scaling.apply(record.observations)), _rows(record.recurrent)]
+            parent = network.activations(self.parent, *seen)
+            inputs = [with_ones(values) for values in parent[:-1]]
+        if network and settings.projection:
+            members = [_rows(record.activations)[:, layer] for layer in self._columns]
+            changes = [theirs - own for theirs, own in zip(members[:-1], parent[1:-1], strict=True)]
+            changes.append(clipped_change(parent[-1], members[-1], self._limits))
+            layers = [projected(x, change, credit.reshape(-1)) for x, change in zip(inputs, changes, strict=True)]
+            gradient = xp.concat([layer.reshape(-1) for layer in layers])
+            self.exploration.adapt(changes[-1], credit.reshape(-1))
+        else:
+            # Without a critic to foresee the rest of a turn, its first step's credit would miss much of it.
+            of_turns = xp.mean(credit, axis=-1) if self._is_blind else credit[..., 0]
+            gradient = self._weighted_noise(population, xp.sum(of_turns, axis=1))
+        step = self._unit_step(gradient, inputs, record.valid.reshape(-1))
+        last, rounds = self._layers[-1], self.rounds
+        step[: last.start] *= _HIDDEN_PACE
+        step[last] -= math.sqrt(rounds) * settings.weight_decay * self.parent[last]
+        self.parent = self.parent + math.sqrt(rounds) * self.rate * self._scales * step
+        self.average = self.average + (1 - settings.averaging**rounds) * (self.parent - self.average)
+
+    def _weighted_noise(self, population: Population, fitness: Array) -> Array:
+        """Σ fitness · noise over the members, who have the axes (groups, group_size): the gradient of plain ES."""
+        drift, of_groups = self.settings.drift, namespace(fitness).sum(fitness, axis=1)
+        own, common = population.combine(fitness.reshape(-1)), of_groups @ self.exploration.drifts
+        return math.sqrt(1 - drift) * own + math.sqrt(drift) * common
+
+    def _unit_step(self, gradient: Array, inputs: list[Array], valid: Array) -> Array:
+        """Along the gradient, as far as moves each layer's outputs by 1 or, without whitening, its weights."""
+        xp, gradients = namespace(valid), [gradient[layer] for layer in self._layers]
+        if not self.whiteners:
+            return xp.concat([part / (xp.sqrt(xp.mean(part * part)) + 1e-30) for part in gradients])
+        if not xp.all(valid):
+            inputs = [rows[valid] for rows in inputs]
+        layers = zip(self.whiteners, gradients, inputs, strict=True)
+        return xp.concat(
+            [white.step(part.reshape(rows.shape[1], -1), rows).reshape(-1) for white, part, rows in layers]
+        )
+
+
+def _rows(values: Array) -> Array:
+    """All axes but the last as one."""
+    return values.reshape(math.prod(values.shape[:-1]), values.shape[-1])

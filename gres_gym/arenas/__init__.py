@@ -1,1 +1,0 @@
-"""Where members play: an arena takes a plan and returns a trace."""

@@ -1,0 +1,1 @@
+"""Stable-Baselines3's algorithms, behind the same loop, evaluation and run folder as evolution."""

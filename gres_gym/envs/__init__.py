@@ -1,0 +1,1 @@
+"""Making and checking a user's env, and the classic control tasks as equations."""

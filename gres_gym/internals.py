@@ -1,0 +1,114 @@
+"""Every use of another library's private names, for which it has no public way.
+
+pyproject.toml bounds each library's version, and tests/test_internals.py checks each use.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+# Numba
+
+WITHOUT_REFERENCE_COUNTS = {"_nrt": False}
+"""For functions that allocate nothing. Counting references would cost more than a small layer."""
+
+
+# Gymnasium
+
+
+def step_limit(time_limit: Any) -> int:
+    """Of a TimeLimit wrapper. Its spec has the number only if the env came from the registry."""
+    return time_limit._max_episode_steps
+
+
+# Stable-Baselines3
+
+
+def reset_envs_on_next_learn(model: Any) -> None:
+    """`set_env` does this too, but wraps and checks the env again."""
+    model._last_obs = None
+
+
+# cmaes
+
+_CMA_STATE = {
+    "mean": "_mean",
+    "sigma": "_sigma",
+    "covariance": "_C",
+    "eigenvectors": "_B",
+    "deviations": "_D",
+    "sigma_path": "_p_sigma",
+    "covariance_path": "_pc",
+    "generation": "_g",
+}
+
+
+def cma_state(search: Any) -> dict[str, np.ndarray]:
+    """The library's only public way to save itself is pickle."""
+    return {key: np.array(vars(search)[name]) for key, name in _CMA_STATE.items() if name in vars(search)}
+
+
+def restore_cma(search: Any, state: Mapping[str, np.ndarray]) -> None:
+    vars(search).update({_CMA_STATE[key]: x if x.ndim else x.item() for key, x in state.items()})
+
+
+def cma_sigma(search: Any) -> float:
+    return float(search._sigma)
+
+
+@contextmanager
+def cma_ties_shared(search: Any, losses: np.ndarray) -> Iterator[None]:
+    """For one `tell`, candidates with equal losses share the weights of their ranks. The library goes by order."""
+    _, ties, counts = np.unique(np.sort(losses), return_inverse=True, return_counts=True)
+    with ExitStack() as stack:
+        if len(counts) < len(losses):
+            usual = np.pad(search._weights, (0, len(losses) - len(search._weights)))
+            gains, losses = ((np.bincount(ties, x) / counts)[ties] for x in (usual.clip(0), usual.clip(None, 0)))
+            shared = {
+                "_weights": np.where(gains > 0, gains, losses),
+                "_mu": int((gains > 0).sum()),
+                "_mu_eff": 1 / (gains @ gains),
+            }
+            for name, value in shared.items():
+                stack.enter_context(_replaced(search, name, value))
+        yield
+
+
+# Ray
+
+
+@contextmanager
+def ray_on_loopback() -> Iterator[None]:
+    """A Ray instance started in this block stays on the loopback address.
+
+    Its API server is left out, because that calls cloud metadata addresses even with usage reports off.
+    """
+    from ray._private import node, ray_constants
+
+    with ExitStack() as stack:
+        for name in ("RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"):
+            stack.callback(_set_variable, name, os.environ.get(name))
+            _set_variable(name, "0")
+        stack.enter_context(_replaced(node.Node, "start_api_server", lambda *arguments, **options: None))
+        stack.enter_context(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        yield
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        del os.environ[name]
+    else:
+        os.environ[name] = value
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    usual = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, usual)

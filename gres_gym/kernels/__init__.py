@@ -1,0 +1,1 @@
+"""Numba code: vectors, the MLP's forward pass and the fused rollout."""

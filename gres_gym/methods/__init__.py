@@ -1,1 +1,0 @@
-"""One file an algorithm, and their registry."""

@@ -1,0 +1,205 @@
+"""The collector for simulators that step all their lanes in one call. Its arrays stay wherever theirs are."""
+
+import math
+from time import perf_counter
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from gres_gym.arrays import Array, like, namespace, on_device, to_numpy, zeros
+from gres_gym.policy.architecture import Architecture
+from gres_gym.policy.normaliser import Scaling
+from gres_gym.population.bank import make_bank
+from gres_gym.rollout.play import play
+from gres_gym.rollout.trajectory import Plan, Trajectory, joined
+from gres_gym.state import State
+
+# Asking whether every episode is over makes the host wait for the device, so a GPU is asked rarely.
+_STEPS_BETWEEN_SYNCS = 64
+
+
+class Outcome(NamedTuple):
+    """One step of every lane."""
+
+    next_observations: Array
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    acted: Array
+    """False for a lane that spent this step on its reset."""
+
+
+class Simulator(Protocol):
+    """Resets a lane by itself when its episode ends."""
+
+    device: str | None
+    lanes: int | None
+    """None if it can have any number. Such a simulator also resets single lanes on request."""
+    observations: Array
+    """Flat; for a lane whose episode has ended, the first of the next."""
+    mask_bias: Array | None
+    final_info: dict[str, Array]
+    """Numbers from the last step's `info`, one a lane, NaN where absent."""
+
+    def begin(self, seeds: np.ndarray, fresh: np.ndarray, segment_steps: int) -> None:
+        """Reset at least the `fresh` lanes."""
+
+    def step(self, actions: Array) -> Outcome: ...
+
+    def state(self) -> State:
+        """Empty if its open episodes cannot be saved."""
+
+    def restore(self, state: State) -> tuple[bool, int]:
+        """Whether the open episodes are back, and the env steps that this took."""
+
+
+class _Totals(NamedTuple):
+    playing: Array
+    scores: Array
+    steps: Array
+    moments: Array
+    terminated: Array
+    truncated: Array
+    idle_steps: Array
+
+
+def _booked(totals: _Totals, observations: Array, at_turn: Array, outcome: Outcome, stops_at_end: bool) -> _Totals:
+    """What GroupTurnEnv does for one env, for all lanes at once: book a step to the member whose turn it is."""
+    xp, counted = namespace(observations), totals.playing & outcome.acted
+    acting = at_turn & counted[:, None]
+    totals = totals._replace(
+        scores=totals.scores + xp.where(acting, outcome.rewards[:, None], 0.0), steps=totals.steps + acting
+    )
+    if not stops_at_end:
+        return totals
+    seen = xp.astype(xp.where(counted[:, None], observations, 0.0), xp.float64)
+    terminated, truncated = counted & outcome.terminated, counted & outcome.truncated & ~outcome.terminated
+    return totals._replace(
+        playing=totals.playing & ~(terminated | truncated),
+        moments=totals.moments + xp.stack([seen, seen * seen], axis=1),
+        terminated=totals.terminated | terminated,
+        truncated=totals.truncated | truncated,
+        idle_steps=totals.idle_steps + (outcome.acted & ~totals.playing),
+    )
+
+
+class BatchedLanes:
+    def __init__(self, simulator: Simulator, architecture: Architecture) -> None:
+        self._simulator, self._architecture, self.device, self._book = (
+            simulator,
+            architecture,
+            simulator.device,
+            _booked,
+        )
+        if self.device is not None:
+            from gres_gym.population.torch_bank import fuse
+
+            self._book = fuse(_booked, self.device)
+        self._sync_every = 1 if self.device in (None, "cpu") else _STEPS_BETWEEN_SYNCS
+        self.is_open = np.zeros(0, bool)
+        """Which lanes have an episode that a segment left open."""
+        self.scored = 0
+        """The lanes beyond this many are spare. They have to step too."""
+        self.recurrent: Array = None
+
+    def begin(self, plan: Plan, episode: int, limit: int, into: Trajectory) -> None:
+        (lanes, size), self._into, self._episode = plan.population.offsets.shape, into, episode
+        carried = self.is_open if plan.rounds and len(self.is_open) else np.zeros(lanes, bool)
+        self._simulator.begin(plan.seeds[:, episode], ~carried, limit if plan.rounds else 0)
+        self.is_open = np.full(lanes if plan.rounds else 0, True)
+        blank = zeros((lanes, self._architecture.network.state_size), "float32", self.device)
+        self.recurrent = self.recurrent * like(blank, carried)[:, None] if carried.any() else blank
+        order, self._turn_length = plan.turns(limit)
+        self._order, self._first_members = np.ascontiguousarray(order[:, episode].T), np.arange(lanes) * size
+        self._order_on_device, self._everyone = like(blank, self._order), like(blank, np.arange(size))
+        sums = (getattr(into, name)[:, episode] for name in _Totals._fields[1:-1])
+        playing = like(blank, np.arange(lanes) < self.scored)
+        self._totals = _Totals(playing, *sums, zeros((lanes,), "int64", self.device))  # type: ignore[call-arg]
+        self._infos: dict[str, Array] = {}
+        self._next_turn(0)
+
+    def _next_turn(self, step: int) -> None:
+        self.observations, self.mask_bias = self._simulator.observations, self._simulator.mask_bias
+        turn, offset = divmod(step, self._turn_length)
+        if not offset and turn < len(self._order):
+            self.acting = self._first_members + self._order[turn]
+            self._at_turn = self._order_on_device[turn, :, None] == self._everyone
+
+    def step(self, actions: Array, step: int) -> bool:
+        xp, record, playing = namespace(actions), self._into.transitions, self._totals.playing
+        outcome = self._simulator.step(actions)
+        self._totals = self._book(self._totals, self.observations, self._at_turn, outcome, not record)
+        for key, values in self._simulator.final_info.items():
+            ending = playing & outcome.acted & (outcome.terminated | outcome.truncated)
+            self._infos[key] = xp.where(ending, values, self._infos.get(key, math.nan))
+        self._next_turn(step + 1)
+        if not record:
+            return (step + 1) % self._sync_every != 0 or bool(xp.any(self._totals.playing))
+        record.next_observations[:, step], record.rewards[:, step] = outcome.next_observations, outcome.rewards
+        record.terminated[:, step], record.truncated[:, step] = outcome.terminated, outcome.truncated
+        record.valid[:, step] = outcome.acted
+        if self.recurrent.shape[1]:
+            self.recurrent = self.recurrent * (outcome.acted & ~(outcome.terminated | outcome.truncated))[:, None]
+        return True
+
+    def end(self) -> None:
+        into, episode = self._into, self._episode
+        for name in _Totals._fields[1:-1]:
+            getattr(into, name)[:, episode] = getattr(self._totals, name)
+        for key, values in self._infos.items():
+            into.infos.setdefault(key, np.full(into.terminated.shape, np.nan))[:, episode] = to_numpy(values)
+        if self._simulator.lanes:  # Our own equations cost no env steps.
+            into.idle_steps += int(self._totals.idle_steps.sum())
+
+
+class BatchedCollector:
+    def __init__(self, simulator: Simulator, architecture: Architecture, bank_device: str | None) -> None:
+        """The bank may be on a device though the simulator speaks NumPy."""
+        self._simulator, self._architecture = simulator, architecture
+        self._lanes, self._bank = BatchedLanes(simulator, architecture), make_bank(architecture, bank_device)
+
+    def collect(self, plan: Plan, scaling: Scaling, limit: int, seconds: float = math.inf) -> Trajectory:
+        if not limit:
+            return self._compile(plan, scaling)
+        groups, deadline, parts = plan.population.groups, perf_counter() + seconds, []
+        lanes = self._simulator.lanes or groups
+        batches = np.split(np.arange(groups), range(lanes, groups, lanes))
+        for batch in batches:
+            part = plan if lanes == groups else plan.subset(np.resize(batch, lanes))
+            self._bank.load(part.population, scaling)
+            self._lanes.scored = len(batch)
+            parts.append(play(self._lanes, self._bank, self._architecture, part, limit, deadline))
+        return joined(parts, batches)
+
+    def _compile(self, plan: Plan, scaling: Scaling) -> Trajectory:
+        architecture, device = self._architecture, self._simulator.device
+        if self._simulator.lanes is None:  # Our own equations, so a step of them counts for nothing.
+            self.collect(plan, scaling, 1)
+            self._lanes.is_open = np.zeros(0, bool)
+        else:
+            self._bank.load(plan.population.subset(np.arange(1)), scaling)
+            lanes, widths = self._simulator.lanes, (architecture.observations.size, architecture.network.state_size)
+            observations, recurrent = (zeros((lanes, width), "float32", device) for width in widths)
+            self._bank.act(observations, np.zeros(lanes, np.int64), recurrent)
+        return Trajectory.blank(architecture, plan, device)
+
+    def abandon(self, groups: np.ndarray) -> bool:
+        is_open = self._lanes.is_open
+        can = self._simulator.lanes is None or len(groups) >= len(is_open)  # A vector env resets all lanes or none.
+        if can and len(is_open):
+            is_open[groups] = False
+        return can
+
+    def state(self) -> State:
+        state = self._simulator.state() if self._lanes.is_open.any() else {}
+        return state and {**state, "is_open": self._lanes.is_open.copy(), "recurrent": to_numpy(self._lanes.recurrent)}
+
+    def restore(self, state: State) -> int:
+        is_back, steps = self._simulator.restore(state) if state else (False, 0)
+        if is_back:
+            self._lanes.is_open = state["is_open"].copy()
+            self._lanes.recurrent = on_device(state["recurrent"], self._simulator.device)
+        return steps
+
+    def close(self) -> None:
+        """A vector env is its task's to close."""

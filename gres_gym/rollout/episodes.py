@@ -1,0 +1,119 @@
+"""From a trajectory to the episodes that ended in it, and to what an algorithm may learn from."""
+
+from dataclasses import replace
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from gres_gym.arrays import Array, like, namespace, to_numpy
+from gres_gym.rollout.trajectory import Collector, Trajectory, Transitions
+from gres_gym.state import Stateful
+
+
+class Episodes(NamedTuple):
+    """What some training amounted to."""
+
+    steps: int
+    """That the env really took."""
+    returns: np.ndarray = np.zeros(0)
+    """Of the sound episodes that ended."""
+    lengths: np.ndarray = np.zeros(0)
+    failed: int = 0
+    """Episodes that met a NaN."""
+    still_open: int = 0
+    infos: dict[str, float] | None = None
+    """The mean of each number in the ended episodes' last `info`."""
+
+
+def _moments(observations: Array) -> Array:
+    """The sum and the sum of squares over all groups and steps, in the shape of a trajectory's."""
+    xp = namespace(observations)
+    rows = xp.astype(observations.reshape(-1, observations.shape[-1]), xp.float64)
+    ones = xp.ones_like(rows[:, 0])
+    return xp.stack([ones @ rows, ones @ (rows * rows)])[None, None]
+
+
+class EpisodeTracker(Stateful):
+    checkpoint_keys: ClassVar = {"totals": "_totals", "spoiled": "_spoiled"}
+
+    def __init__(self, collector: Collector, groups: int) -> None:
+        self._collector = collector
+        self._totals = np.zeros((2, groups))  # The return and length so far of each group's open episode.
+        self._spoiled = np.zeros(groups, bool)  # Lanes that have to play a failed episode to its end.
+
+    def restart(self) -> None:
+        self._collector.abandon(np.arange(len(self._spoiled)))
+        self._totals, self._spoiled = np.zeros_like(self._totals), self._spoiled & False
+
+    def add(self, trajectory: Trajectory) -> tuple[Trajectory, Episodes]:
+        """The trajectory with its failures dealt with, and its episodes."""
+        record = trajectory.transitions
+        trajectory, episodes = self._segment(trajectory, record) if record else self._whole(trajectory)
+        known = {key: values[~np.isnan(values)] for key, values in trajectory.infos.items()}
+        infos = {key: float(values.mean()) for key, values in known.items() if len(values)}
+        return trajectory, episodes._replace(steps=episodes.steps + trajectory.idle_steps, infos=infos)
+
+    def _whole(self, trajectory: Trajectory) -> tuple[Trajectory, Episodes]:
+        """A failed episode counts as the worst sound one, so that failing is never a way to score."""
+        xp, failed = namespace(trajectory.scores), trajectory.failed()
+        columns = (xp.sum(trajectory.scores, axis=-1), xp.sum(trajectory.steps, axis=-1), failed)
+        returns, lengths, is_failed = to_numpy(xp.stack([xp.astype(x, xp.float64) for x in columns])).reshape(3, -1)
+        steps, sound = int(lengths.sum()), is_failed == 0
+        if not sound.all():
+            worst = returns[sound].min() / trajectory.scores.shape[-1] if sound.any() else np.nan
+            trajectory = replace(
+                trajectory,
+                scores=xp.where(failed[..., None], float(worst), trajectory.scores),
+                moments=xp.where(failed[..., None, None], 0.0, trajectory.moments),
+            )
+            returns, lengths = returns[sound], lengths[sound]
+        trajectory.counted_steps = int(lengths.sum())
+        return trajectory, Episodes(steps, returns, lengths, len(sound) - len(returns))
+
+    def _segment(self, trajectory: Trajectory, record: Transitions) -> tuple[Trajectory, Episodes]:
+        """A NaN costs the rest of its own episode. Earlier steps, later episodes and other lanes are kept."""
+        xp = namespace(record.rewards)
+        with np.errstate(invalid="ignore"):
+            is_faulty = xp.isnan(
+                record.rewards + xp.sum(0 * record.observations + 0 * record.next_observations, axis=-1)
+            )
+        columns = (record.rewards, record.valid, record.terminated | record.truncated, is_faulty)
+        table = to_numpy(xp.stack([xp.astype(column, xp.float32) for column in columns]))
+        rewards, (valid, ended, faults) = table[0], table[1:] > 0
+        steps, failed, ended, faults = int(valid.sum()), 0, ended & valid, faults & valid
+        is_cut = np.zeros_like(ended)
+        if self._spoiled.any() or faults.any():
+            spoiled, failed = self._spoiled_steps(faults, ended)
+            self._totals[:, spoiled[:, 0]] = 0
+            # The step before a failure is its episode's last, and what would have followed is unknown.
+            is_cut = np.append(spoiled[:, 1:], spoiled[:, :1] & False, axis=1) & ~spoiled & ~ended
+            record = replace(record, truncated=record.truncated | like(record.valid, is_cut))
+            valid, ended = valid & ~spoiled, ended | is_cut
+        if not valid.all():
+            record = record.keep(like(record.valid, valid))
+        trajectory = replace(trajectory, transitions=record, moments=_moments(record.observations))
+        returns, lengths = self._close(np.where(valid, rewards, 0), valid, ended & valid)
+        is_whole = ~is_cut[ended & valid]
+        trajectory.counted_steps = int(valid.sum())
+        return trajectory, Episodes(steps, returns[is_whole], lengths[is_whole], failed, len(valid))
+
+    def _spoiled_steps(self, faults: np.ndarray, ended: np.ndarray) -> tuple[np.ndarray, int]:
+        spoiled, failed, now = np.zeros_like(faults), 0, self._spoiled
+        for step in range(faults.shape[1]):
+            failed += int((faults[:, step] & ~now).sum())
+            spoiled[:, step] = now | faults[:, step]
+            now = spoiled[:, step] & ~ended[:, step]
+        self._spoiled = now & (not now.any() or not self._collector.abandon(np.flatnonzero(now)))
+        return spoiled, failed
+
+    def _close(self, rewards: np.ndarray, valid: np.ndarray, ended: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The returns and lengths of the episodes that ended, lane by lane."""
+        # Number the episodes. Each lane starts a new one, and has one more than it has ends.
+        numbers = (np.cumsum(ended) - ended.ravel()).reshape(ended.shape) + np.arange(len(ended))[:, None]
+        count, last = int(ended.sum()) + len(ended), numbers[:, -1] + ended[:, -1]
+        totals = np.array([np.bincount(numbers.ravel(), x.ravel(), count) for x in (rewards, valid)], float)
+        with np.errstate(invalid="ignore"):
+            totals[:, numbers[:, 0]] += self._totals
+        self._totals = totals[:, last]
+        returns, lengths = totals[:, numbers[ended]]
+        return returns, lengths

@@ -1,0 +1,228 @@
+from dataclasses import replace
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from toys import Echo, weights
+
+from gres_gym import GresError
+from gres_gym.algorithms.gres import Gres
+from gres_gym.algorithms.settings import validate
+from gres_gym.envs.classic_control import BY_ENTRY_POINT
+from gres_gym.kernels import fused
+from gres_gym.kernels.packing import aligned_zeros
+from gres_gym.policy.architecture import Architecture
+from gres_gym.policy.normaliser import Scaling
+from gres_gym.rollout.batched_lanes import BatchedCollector
+from gres_gym.rollout.compiled import CompiledCollector
+from gres_gym.rollout.pooled import PooledCollector
+from gres_gym.rollout.tensor_env import TensorSimulator
+from gres_gym.rollout.vector_env import VectorEnvSimulator
+from gres_gym.rollout.workers import OneProcess, Setup
+
+CLASSIC = ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+def dynamics_of(env_id):
+    return BY_ENTRY_POINT[gym.spec(env_id).entry_point]
+
+
+def quad(env):
+    state = np.resize(np.append(env.unwrapped.state, [0, 0]), 4)
+    if "Pendulum" in env.spec.id:
+        state[0] = (state[0] + np.pi) % (2 * np.pi) - np.pi
+    return state.astype(np.float32)
+
+
+@pytest.mark.parametrize("env_id", CLASSIC)
+def test_compiled_equations_match_gymnasium_step_by_step(env_id):
+    env, dynamics, endings = gym.make(env_id), dynamics_of(env_id), 0
+    env.action_space.seed(0)
+    lanes, observation = aligned_zeros(fused.FLOAT_ROWS, 16), env.reset(seed=0)[0]
+    for step in range(1500):
+        # Pushing along the motion reaches the goals, walls and speed limits, which random play does not.
+        low, high = (
+            (env.action_space.low, env.action_space.high) if env.action_space.shape else (0, env.action_space.n - 1)
+        )
+        action = env.action_space.sample() if step % 5 == 0 else high if observation[-1] > 0 else low
+        state = quad(env)
+        lanes[:4], lanes[fused.ACTION] = state[:, None], action
+        fused.advance(dynamics.number, lanes)
+        on_torch = dynamics.step(torch.tensor(state).unbind(), torch.tensor(np.float32(action)).reshape(()))
+        observation, reward, terminated, truncated, _ = env.step(action)
+        expected = [*observation, reward, terminated]
+        compiled = [*lanes[fused.SEEN :][: len(observation), 0], lanes[fused.REWARD, 0], lanes[fused.TERMINATED, 0]]
+        np.testing.assert_allclose(compiled, expected, rtol=2e-5, atol=2e-5)
+        np.testing.assert_allclose([*dynamics.observe(on_torch[0]), *on_torch[1:]], expected, rtol=2e-5, atol=2e-5)
+        if terminated or truncated:
+            observation, endings = env.reset()[0], endings + terminated
+    assert endings or env_id == "Pendulum-v1"
+
+
+@pytest.mark.parametrize("env_id", CLASSIC)
+def test_compiled_start_states_have_gymnasiums_distribution(env_id):
+    env = gym.make(env_id)
+    theirs = [(env.reset(seed=seed), quad(env))[1] for seed in range(2000)]
+    ours, quantiles = dynamics_of(env_id).starts(np.arange(2000)), [0, 0.25, 0.5, 0.75, 1]
+    assert (
+        np.abs(np.quantile(ours, quantiles, 0) - np.quantile(theirs, quantiles, 0)) <= 0.05 * np.ptp(theirs, 0)
+    ).all()
+
+
+class CompiledStarts(gym.Wrapper):
+    """Gymnasium's CartPole, starting where the compiled one does for the same seed."""
+
+    def reset(self, *, seed=None, options=None):
+        self.env.reset(seed=seed)
+        start = dynamics_of("CartPole-v1").starts(np.array([seed or 0]))[0]
+        self.unwrapped.state = start.astype(float)
+        return start, {}
+
+
+def cart_pole(lane=0):
+    return CompiledStarts(gym.make("CartPole-v1", max_episode_steps=25))
+
+
+def collector(name, architecture):
+    if name == "gymnasium":
+        pool = OneProcess(Setup({"training": cart_pole}, architecture, None))
+        return PooledCollector(pool, "training", 64, architecture, 0.0)
+    if name == "numba":
+        return CompiledCollector(dynamics_of("CartPole-v1"), 25, architecture, 1)
+    if name in ("cpu", "cuda"):
+        return BatchedCollector(TensorSimulator(dynamics_of("CartPole-v1"), 25, name), architecture, name)
+    env = SyncVectorEnv([cart_pole] * 8, autoreset_mode=name)
+    return BatchedCollector(VectorEnvSimulator(env, None, architecture), architecture, None)
+
+
+def plan_for(policy, **options):
+    env = cart_pole()
+    architecture = Architecture(env.observation_space, env.action_space, policy, (8,))
+    parent = np.random.default_rng(0).standard_normal(architecture.size, np.float32)
+    return architecture, Gres(parent, validate(Gres.Settings, {"group_size": 3, "turn_length": 4, **options})).plan()
+
+
+SCALING = Scaling(np.zeros(4, np.float32), np.full(4, 10, np.float32), 8.0)
+
+
+@pytest.mark.parametrize("name", ["numba", "cpu", pytest.param("cuda", marks=NEEDS_GPU), *AutoresetMode])
+@pytest.mark.parametrize(("policy", "noise"), [("mlp", 0), ("recurrent", 0.5)])
+def test_every_collector_plays_the_same_episodes_as_group_turn_env(name, policy, noise):
+    architecture, plan = plan_for(policy, population=60, episodes=2, action_noise=noise)
+    ours, expected = (collector(x, architecture).collect(plan, SCALING, 25).to(None) for x in (name, "gymnasium"))
+    assert len(np.unique(expected.steps.sum(-1))) > 2
+    for field, values in expected.arrays().items():
+        if field == "recurrent":  # It means nothing once the episode is over.
+            continue
+        np.testing.assert_allclose(getattr(ours, field), values, atol=1e-3, rtol=1e-4, err_msg=field)
+
+
+@pytest.mark.parametrize("name", ["numba", "cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+def test_every_collector_streams_the_same_steps(name):
+    architecture, plan = plan_for("recurrent", population=60, sigma=2)
+    plan = replace(plan, rounds=2)
+    collectors, truncations = [collector(x, architecture) for x in (name, "gymnasium")], 0
+    for generation in range(4):
+        ours, expected = (
+            x.collect(replace(plan, seeds=plan.seeds + 100 * generation), SCALING, 24).to(None) for x in collectors
+        )
+        np.testing.assert_allclose(ours.scores, expected.scores)
+        for field, values in expected.transitions.arrays().items():
+            np.testing.assert_allclose(getattr(ours.transitions, field), values, atol=1e-3, err_msg=field)
+        truncations += expected.transitions.truncated.sum()
+    assert truncations
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_vector_env_streams_true_final_observations_and_marks_reset_steps(mode):
+    architecture, plan = plan_for("mlp", population=24)
+    record = collector(mode, architecture).collect(replace(plan, rounds=5), SCALING, 60).transitions
+    fell = record.terminated & record.valid
+    assert fell.any()
+    assert (np.abs(record.next_observations[fell][:, 2]) > 0.2).all()
+    moved = record.observations[..., 0] + 0.02 * record.observations[..., 1]
+    np.testing.assert_allclose(record.next_observations[..., 0][record.valid], moved[record.valid], atol=1e-6)
+    assert record.valid.all() == (mode != AutoresetMode.NEXT_STEP)
+
+
+class SpeakingTorch(gym.vector.VectorWrapper):
+    """As GPU simulators do: tensors in and out, with the final observations as one batch."""
+
+    def reset(self, *, seed=None, options=None):
+        options = options and {"reset_mask": options["reset_mask"].numpy()}
+        return torch.from_numpy(self.env.reset(seed=seed, options=options)[0]), {}
+
+    def step(self, actions):
+        *outcome, info = self.env.step(actions.numpy())
+        finals = [
+            now if last is None else last for now, last in zip(outcome[0], info.get("final_obs", ()), strict=False)
+        ]
+        return *map(torch.from_numpy, outcome), {"final_obs": torch.from_numpy(np.stack(finals))} if finals else {}
+
+
+@pytest.mark.parametrize("algo", ["gres", "gres-plus", "cem"])
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("wrappers", [[], [SpeakingTorch]], ids=["numpy", "torch"])
+def test_a_vector_env_learns(train, algo, mode, wrappers):
+    env = SyncVectorEnv([Echo] * 6, autoreset_mode=mode)
+    run = train(algo, env, wrappers=wrappers, steps=4000, turn_length=2)
+    assert (run.backend, run.mean_return) == ("vector", 8)
+
+
+def test_the_record_holds_what_each_member_computed_and_did():
+    architecture, plan = plan_for("mlp", population=12, sigma=2)
+    record = collector("gymnasium", architecture).collect(replace(plan, rounds=2), SCALING, 24).transitions
+    acting = plan.population.vectors().reshape(4, 3, -1)[:, np.arange(24) // 4 % 3]
+    layers = architecture.network.activations(acting, SCALING.apply(record.observations)[:, :, None], None)[1:]
+    np.testing.assert_allclose(record.activations, np.concatenate(layers, axis=-1)[:, :, 0], atol=1e-5)
+    assert (record.actions[..., 0] == layers[-1][:, :, 0].argmax(-1)).all()
+
+
+def test_a_step_of_the_gpu_path_compiles_as_whole_graphs(monkeypatch):
+    for module in ("population.torch_bank", "rollout.tensor_env"):
+        monkeypatch.setattr(f"gres_gym.{module}.fuse", lambda f, _: torch.compile(f, fullgraph=True, backend="eager"))
+    architecture, plan = plan_for("recurrent", population=12, action_noise=0.1)
+    compiled, plain = (collector(x, architecture).collect(plan, SCALING, 25).to(None) for x in ("cpu", "numba"))
+    np.testing.assert_allclose(compiled.scores, plain.scores)
+
+
+@pytest.mark.parametrize("device", [{"bank": "torch"}, pytest.param({"device": "cuda"}, marks=NEEDS_GPU)])
+@pytest.mark.parametrize(
+    ("algo", "options"),
+    [
+        ("es", {}),
+        ("gres", {"layering": True}),
+        ("gres", {"recombination": "elite"}),
+        ("ars", {}),
+        ("pgpe", {}),
+        ("trust-region-es", {}),
+        ("orthogonal-es", {}),
+        ("cem", {}),
+    ],
+)
+def test_torch_and_numba_make_the_same_updates(train, algo, options, device):
+    shared = {"steps": 2000, "env_kwargs": {"max_episode_steps": 20}, "population": 24, **options}
+    on_numba, on_torch = (weights(train(algo, "Pendulum-v1", **shared, **x)) for x in ({}, device))
+    np.testing.assert_allclose(on_torch, on_numba, atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "backend"),
+    [
+        ("Pendulum-v1", {}, "compiled"),
+        ("Pendulum-v1", {"env_kwargs": {"max_episode_steps": 30}}, "compiled"),
+        ("Pendulum-v1", {"env_kwargs": {"g": 3.0}}, "gymnasium"),
+        ("Pendulum-v1", {"wrappers": ["ClipReward(-1, 0)"]}, "gymnasium"),
+        (lambda: gym.make("Pendulum-v1"), {}, "gymnasium"),
+    ],
+)
+def test_auto_compiles_only_the_very_env_that_was_asked_for(train, env, options, backend):
+    run = train("es", env, steps=1200, population=2, **options)
+    assert run.backend == backend
+    assert run.generations == (20 if "max_episode_steps" in str(options) else 3)
+    if backend == "gymnasium":
+        with pytest.raises(GresError, match="no compiled version"):
+            train("es", env, backend="compiled", **options)
