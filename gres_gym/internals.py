@@ -4,6 +4,7 @@ pyproject.toml bounds each library's version, and tests/test_internals.py checks
 """
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -22,6 +23,22 @@ WITHOUT_REFERENCE_COUNTS = {"_nrt": False}
 def step_limit(time_limit: Any) -> int:
     """Of a TimeLimit wrapper. Its spec has the number only if the env came from the registry."""
     return time_limit._max_episode_steps
+
+
+# ale-py
+
+
+def reseeded_atari_state(serialised: bytes, rng: np.random.Generator) -> Any:
+    """A saved console with another random stream. The library's only way to seed it is to load the ROM again.
+
+    The generator is saved as text: the 624 words of a Mersenne Twister, which any order of them also is.
+    """
+    from ale_py import ALEState
+
+    found = [*re.finditer(rb"(?<=\0)(?:\d+ ){624}", serialised)][-1]
+    words = found[0].split()
+    shuffled = b"".join(words[index] + b" " for index in rng.permutation(len(words)))
+    return ALEState(serialised[: found.start()] + shuffled + serialised[found.end() :])
 
 
 # Stable-Baselines3

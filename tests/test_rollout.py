@@ -11,6 +11,8 @@ from gres_gym import GresError
 from gres_gym.algorithms.gres import Gres
 from gres_gym.algorithms.settings import validate
 from gres_gym.envs.classic_control import BY_ENTRY_POINT
+from gres_gym.envs.probe import Traits
+from gres_gym.envs.task import Task
 from gres_gym.kernels import fused
 from gres_gym.kernels.packing import aligned_zeros
 from gres_gym.policy.architecture import Architecture
@@ -89,13 +91,13 @@ def cart_pole(lane=0):
 def collector(name, architecture):
     if name == "gymnasium":
         pool = OneProcess(Setup({"training": cart_pole}, architecture, None))
-        return PooledCollector(pool, "training", 64, architecture, 0.0)
+        return PooledCollector(pool, "training", 64, architecture, Task(cart_pole, {}, (), 25))
     if name == "numba":
         return CompiledCollector(dynamics_of("CartPole-v1"), 25, architecture, 1)
     if name in ("cpu", "cuda"):
         return BatchedCollector(TensorSimulator(dynamics_of("CartPole-v1"), 25, name), architecture, name)
     env = SyncVectorEnv([cart_pole] * 8, autoreset_mode=name)
-    return BatchedCollector(VectorEnvSimulator(env, None, architecture), architecture, None)
+    return BatchedCollector(VectorEnvSimulator(env, None, architecture, Traits()), architecture, None)
 
 
 def plan_for(policy, **options):

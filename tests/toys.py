@@ -15,6 +15,10 @@ def weights(run):
     return load(run.dir).parameters
 
 
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
+
+
 class Echo(gym.Env):
     """Earns 1 for naming the sign that it was shown: `length` at best, half that by chance."""
 
@@ -35,6 +39,20 @@ class Echo(gym.Env):
     def step(self, action):
         reward, self.clock = float(action == self.bit) + self.offset, self.clock + 1
         return self.show(), reward, self.clock == self.length, False, {}
+
+
+class Gamble(Echo):
+    """One step. Action 0 earns `safe`; action 1 earns `win`, or with some chance `loss`."""
+
+    def __init__(self, loss, chance=0.2, win=2.0, safe=1.0):
+        self.loss, self.chance, self.win, self.safe = loss, chance, win, safe
+
+    def show(self):
+        return np.zeros(1, np.float32)
+
+    def step(self, action):
+        is_lost = self.np_random.random() < self.chance
+        return self.show(), self.safe if not action else self.loss if is_lost else self.win, True, False, {}
 
 
 class Recall(Echo):

@@ -16,6 +16,8 @@ from gres_gym.seeding import SEED_RANGE, TRAINING
 from gres_gym.state import Stateful
 from gres_gym.turns.credit import credit_rule
 
+_WARY_GENERATIONS = 8
+
 
 class Problem(NamedTuple):
     """What a method may know of the task. An optimiser of a plain function has none."""
@@ -34,13 +36,20 @@ class Method(Stateful):
     default_steps: ClassVar[int] = 1_000_000
     least_generations: ClassVar[int] = 20
     """The default budget allows for this many, however wide a vector env makes them."""
-    checkpoint_keys: ClassVar = {"parent": "parent", "generation": "generation", "steps": "steps"}
+    checkpoint_keys: ClassVar = {
+        "parent": "parent",
+        "generation": "generation",
+        "steps": "steps",
+        "last_ruin": "last_ruin",
+    }
     runs_on_tensors: ClassVar[bool] = False
     """True if it is written against the array API. Other methods are always handed NumPy arrays."""
 
     def __init__(self, parent: Array, settings: Any, seed: int = 0, problem: Problem | None = None) -> None:
         self.parent, self.settings, self.seed, self.problem = parent, settings, seed, problem
         self.generation = self.steps = 0
+        self.last_ruin = like(parent, np.full(1, -_WARY_GENERATIONS))
+        """The last generation in which a member's fitness was −inf."""
         self._asked: Population | None = None
         self.setup()
 
@@ -120,9 +129,10 @@ class Method(Stateful):
         return ranks - len(ranks) / 2 * (ruined - xp.mean(ruined))
 
     def for_selection(self, fitness: Array) -> Array:
-        """What to choose an elite by. In an env, where luck plays a part, escaping −inf is all that counts."""
+        """What to choose an elite by. In an env, luck plays a part, so for a while only escaping −inf counts."""
         xp, ruined = namespace(fitness), self._is_ruined
-        return xp.where(xp.any(ruined), -xp.astype(ruined, fitness.dtype), fitness) if self.problem else fitness
+        is_wary = self.last_ruin + _WARY_GENERATIONS > self.generation
+        return xp.where(is_wary, -xp.astype(ruined, fitness.dtype), fitness) if self.problem else fitness
 
     # Schedules.
 
@@ -153,6 +163,8 @@ class Method(Stateful):
         if fitness.shape != (len(self._asked),):
             raise UsageError(f"tell() got shape {tuple(fitness.shape)}; give {len(self._asked)} numbers, one a member")
         self._is_ruined = fitness == -np.inf
+        if xp is not np or self._is_ruined.any():
+            self.last_ruin = xp.where(xp.any(self._is_ruined), self.generation, self.last_ruin)
         self.update(self._asked, made_finite(fitness))
         self.end_generation(len(fitness) if steps is None else steps)
 

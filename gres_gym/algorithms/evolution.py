@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -30,6 +31,7 @@ class EvolutionLearner(Stateful):
         "normaliser": "normaliser",
         "episodes": "_tracker",
         "last_steps": "_last_steps",
+        "longest_episode": "_longest_episode",
         "masked": "_masked",
     }
 
@@ -46,7 +48,8 @@ class EvolutionLearner(Stateful):
         self._normalises = job.settings.normalise and (not init or init.scaling.is_standardising)
         if init and self._normalises:
             self.normaliser.start_from(init.scaling, _INHERITED_OBSERVATIONS)
-        self._last_steps, self._masked = 0, job.task.traits.gives_masks
+        self._last_steps = self._longest_episode = 0
+        self._masked = job.task.traits.gives_masks
         with ExitStack() as stack:
             self._collector = stack.enter_context(closing(training_collector(job.task, architecture, placement, pool)))
             self._tracker = EpisodeTracker(self._collector, job.settings.groups)
@@ -69,17 +72,18 @@ class EvolutionLearner(Stateful):
             return None
 
         # 3. Collect: the bank runs the members, and the envs step.
+        plan = replace(plan, expected_length=self._longest_episode) if self._job.placement.device else plan
         trajectory = self._collector.collect(plan, scaling, limit, seconds_left).to(self._device)
         self._masked |= trajectory.masked
         if trajectory.timed_out:
             self.restart_episodes()
-            return Episodes(int(trajectory.steps.sum()) + trajectory.idle_steps)
+            return Episodes(int(trajectory.steps.sum()) + int(trajectory.idle_steps))
         if limit < wanted and not (trajectory.terminated | trajectory.truncated).all():
             before_cut()
 
         # 4. Count the episodes that ended, and deal with any that met a NaN.
         trajectory, episodes = self._tracker.add(trajectory)
-        self._last_steps = episodes.steps
+        self._last_steps, self._longest_episode = episodes.steps, int(episodes.lengths.max(initial=0))
 
         # 5. Update the parent, and the normaliser for the next generation.
         self.method.learn(plan, trajectory, scaling)
@@ -112,7 +116,7 @@ class EvolutionLearner(Stateful):
         return super().state() | prefixed("collector", self._collector.state())
 
     def restore(self, state: State) -> int:  # type: ignore[override]
-        if self.method.state().keys() - section("method", state).keys():
+        if section("method", state).keys() <= {"parent", "generation", "steps"}:
             # The method has changed since it was saved. It starts anew from the saved parent and counters.
             self.method = self._new_method(state["method.parent"])
         super().restore(super().state() | state)

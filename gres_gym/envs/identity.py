@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import inspect
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from enum import Enum
@@ -29,7 +30,7 @@ _BESIDE_THE_POINT |= {
     "action_space",
 }
 _INERT_WRAPPERS = {"OrderEnforcing", "PassiveEnvChecker", "TimeLimit", "RecordEpisodeStatistics", "Monitor"}
-_INERT_WRAPPERS |= {"Contract", "MaskInInfo", "RecordVideo"}
+_INERT_WRAPPERS |= {"Contract", "MaskInInfo", "RecordVideo", "QuickAtariReset", "FreshWorld"}
 _SCALARS = (bool, int, float, complex, str, bytes, range, Enum, PurePath, type(None))
 
 
@@ -91,11 +92,14 @@ def _arguments(instance: Any) -> dict[str, Any]:
 def identity_of(env: Any, kwargs: Mapping[str, Any], attributes: str) -> Identity:
     """`attributes` says which of the env's own to read too, where no kwargs describe it: none, arguments or all."""
     *wrappers, base = layers(env)
+    base = getattr(base, "simulator", base) if type(base).__module__.startswith("gres_gym.") else base
     if isinstance(base, SyncVectorEnv):
         *inner, base = layers(base.envs[0])
         wrappers += inner
     spec = base.get_attr("spec")[0] if isinstance(base, AsyncVectorEnv) else getattr(base, "spec", None)
     given = {**kwargs, **getattr(spec, "kwargs", {})} if attributes == "none" else getattr(spec, "kwargs", None) or {}
+    if hasattr(config := getattr(spec, "config", None), "_asdict"):  # EnvPool's kwargs.
+        given = {name: x for name, x in config._asdict().items() if not re.search("seed|thread|path|batch", name)}  # type: ignore[union-attr]
     identity = {"class": type(base).__qualname__, "id": str(getattr(spec, "id", None))}
     if isinstance(entry_point := getattr(spec, "entry_point", None), str):
         # The running script has other names elsewhere, so a module counts only where it is a package's.

@@ -16,6 +16,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWra
 
 from gres_gym import internals
 from gres_gym.envs.contract import Contract, MaskInInfo
+from gres_gym.envs.resets import FreshWorld, with_better_reset
 
 _OBSERVATION_NORMALISERS = (wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation)
 _REWARD_NORMALISERS = (wrappers.NormalizeReward, wrappers.vector.NormalizeReward)
@@ -33,7 +34,14 @@ def layers(env: Any) -> Iterator[Any]:
 
 def is_trusted(layer: Any) -> bool:
     """Whether it is known to keep the contract and to repeat from its seed."""
-    return type(layer).__module__.startswith(("gymnasium.", "ale_py.", "gres_gym."))
+    return type(layer).__module__.startswith(("gymnasium.", "ale_py.", "gres_gym.")) and not hasattr(layer, "simulator")
+
+
+def depends_on_seed_alone(env: Any) -> bool:
+    """Whether it is known that any instance, whatever it has played before, gives the same episode for a seed."""
+    *outer, base = layers(env)
+    is_fresh = type(base).__name__ == "LunarLander" or any(isinstance(layer, FreshWorld) for layer in outer)
+    return all(map(is_trusted, layers(env))) and (is_fresh or ".box2d." not in type(base).__module__)
 
 
 def time_limit(env: Any) -> int | None:
@@ -47,9 +55,9 @@ def time_limit(env: Any) -> int | None:
         own = [spec and spec.max_episode_steps for spec in base.get_attr("spec")]
     else:  # `make_vec` leaves the registered limit in the spec, and puts the one in force among its kwargs.
         spec = getattr(base, "spec", None)
-        registered = getattr(spec, "max_episode_steps", None)
+        registered = getattr(getattr(spec, "config", spec), "max_episode_steps", None)  # EnvPool's is in its config.
         own = [getattr(base, "max_episode_steps", getattr(spec, "kwargs", {}).get("max_episode_steps", registered))]
-    return None if None in own else max(own)  # type: ignore[type-var]
+    return max(map(int, filter(None, own))) if all(0 < (limit or 0) < 2**31 - 1 for limit in own) else None
 
 
 def _only_clips(layer: Any) -> bool:
@@ -75,7 +83,10 @@ class Relinking:
             stack = stack[next((n for n, layer in enumerate(stack) if layer is base), 0) :]
         is_single = not isinstance(env, VectorEnv)
         top = stack[0] if is_single or stack[0] is base else self._lanes(stack[0])
-        for layer in self._kept(stack[1:]):
+        kept = self._kept(stack[1:])
+        if is_single and base is None and all(map(is_trusted, kept[:1])):
+            top = with_better_reset(top)
+        for layer in kept:
             # The user's wrappers may reach into `self.env`, so nothing goes between two of the user's layers.
             if is_single and is_trusted(layer) and not is_trusted(top):
                 top = Contract(top)

@@ -8,20 +8,17 @@ from functools import partial
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
-import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
-from gres_gym.arrays import to_numpy
-from gres_gym.envs.contract import conformed, returned
 from gres_gym.envs.global_generators import OwnGlobalStates, seeded_globals
 from gres_gym.envs.identity import identity_of, in_common
 from gres_gym.envs.naming import EnvSource, WrapperSource, find_env, find_wrapper
-from gres_gym.envs.probe import Probe, Traits
-from gres_gym.envs.stack import Relinking, is_trusted, layers, time_limit
+from gres_gym.envs.probe import Probe
+from gres_gym.envs.stack import Relinking, depends_on_seed_alone, is_trusted, layers, time_limit
+from gres_gym.envs.vector import as_vector_env, is_batched, is_independent_copy, probed, rebuilder
 from gres_gym.errors import UsageError
 from gres_gym.imports import import_extra, missing_extra, name_of
-from gres_gym.spaces.structure import leaves, nest, pick
 
 # Gymnasium gives Pendulum no threshold; −200 means that it swings up and stays up.
 _THRESHOLDS = {"Pendulum-v1": -200.0}
@@ -78,11 +75,11 @@ class EnvMaker:
         if isinstance(self.source, EnvSpec) and str(self.source.entry_point).startswith(_MUJOCO):
             _route_mujoco_warnings()
         env = self.source
-        if not isinstance(env, gym.Env | VectorEnv):
+        if not _is_built(env):
             env = (partial(gym.make, env) if isinstance(env, EnvSpec) else env)(**self.kwargs)
-        if not isinstance(env, gym.Env | VectorEnv):
+        if not _is_built(env):
             raise UsageError(f"{name_of(self.source)} gave {env!r}; it must return a Gymnasium env")
-        return _wrapped(env, self.wrappers)
+        return _wrapped(as_vector_env(env), self.wrappers)
 
     def finished(self, env: Any) -> Any:
         env = OwnGlobalStates(env, self.global_generators) if self.global_generators else env
@@ -101,6 +98,10 @@ class EnvMaker:
         return shaped
 
 
+def _is_built(env: Any) -> bool:
+    return not isinstance(env, type) and (isinstance(env, gym.Env) or is_batched(env))
+
+
 def _wrapped(env: Any, wrappers: Sequence[Callable[[Any], Any]]) -> Any:
     for wrapper in wrappers:
         env = wrapper(env)
@@ -116,7 +117,7 @@ class Task:
         episode_cap: int,
         train_wrappers: Sequence[WrapperSource] = (),
     ) -> None:
-        self._is_instance = isinstance(source, gym.Env | VectorEnv)
+        self._is_instance = _is_built(source)
         if self._is_instance and kwargs:
             raise UsageError(f"env kwargs {dict(kwargs)} cannot reach an env that is already built; pass a factory")
         if not (self._is_instance or isinstance(source, str) or callable(source)):
@@ -124,9 +125,12 @@ class Task:
         found = find_env(source) if isinstance(source, str) else source
         self.spec = found if isinstance(found, EnvSpec) else None
         self.make = EnvMaker(found, dict(kwargs), [find_wrapper(wrapper) for wrapper in wrappers])
+        self.identity: dict[str, str] = {}
         self.vector: VectorEnv | None = None
         self.vector_device: str | None = None
         """The torch device that a vector env's observations are on, or None for NumPy."""
+        self.evaluation_vector: VectorEnv | None = None
+        """A second vector env, on which evaluation leaves the training lanes alone."""
         self.live: LiveEnv | None = None
         self._relinking, self._open = Relinking(), ExitStack()
         with ExitStack() as on_failure:
@@ -134,7 +138,10 @@ class Task:
             env = self._build(self._open)
             self._describe(env, source, episode_cap)
             if isinstance(env, VectorEnv):
-                self.vector, self.traits = env, self._probe_vector(env)
+                self.evaluation_vector = self._second_vector() if self._is_instance else None
+                self.vector, self.vector_device, self.traits = probed(env)
+                self.identity = in_common(self.identity, self._identity(env))
+                env = self.vector
             else:
                 self._probe(env, episode_cap)
             self.make_training = replace(self.make, train_wrappers=[find_wrapper(x) for x in train_wrappers])
@@ -174,13 +181,14 @@ class Task:
         self.action_space: gym.Space = getattr(env, f"{single}action_space")
         spec = getattr(env.unwrapped, "spec", None)
         self.id: str | None = getattr(spec, "id", None)
-        self.name = source if isinstance(source, str) else self.id or type(env.unwrapped).__name__
         self.threshold: float | None = _THRESHOLDS.get(str(self.id), getattr(spec, "reward_threshold", None))
         self.time_limit = time_limit(env)
         self.horizon = self.time_limit or episode_cap
         self.render_modes = env.metadata.get("render_modes", ())
         self.is_trusted = all(map(is_trusted, layers(env)))
+        self.depends_on_seed_alone = depends_on_seed_alone(env)
         self.identity = self._identity(env)
+        self.name = source if isinstance(source, str) else self.id or self.identity["class"].rpartition("<locals>.")[2]
 
     def _identity(self, env: Any) -> dict[str, str]:
         is_described = self.spec or isinstance(self.make.source, type)
@@ -213,17 +221,25 @@ class Task:
             self.live = LiveEnv(self.make.finished(env))
             self.make = EnvMaker(self.live, {}, [])
 
-    def _probe_vector(self, env: VectorEnv) -> Traits:
-        observations, info = returned(env.reset(seed=0), 2)
-        space = self.observation_space
-        parts = leaves(space, role="observation")
-        checked = conformed(observations, space, (env.num_envs,))[0]
-        first = pick(observations, parts[0][0])
-        self.vector_device = None if isinstance(first, np.ndarray) else str(first.device)
-        self.identity = in_common(self.identity, self._identity(env))
-        lanes = range(min(env.num_envs, 2))
-        samples = [nest(space, (to_numpy(pick(checked, path))[n].copy() for path, _ in parts)) for n in lanes]
-        return Traits(first_observations=samples, gives_masks="action_mask" in info or hasattr(env, "action_masks"))
+    def _second_vector(self) -> VectorEnv | None:
+        """Where the user's instance says how it was made, and has not been changed since."""
+        source = self.make.source
+        if not (rebuild := rebuilder(source) if isinstance(source, VectorEnv) else None):
+            return None
+        with ExitStack() as closer, seeded_globals(1):
+            second = rebuild()
+            if not is_independent_copy(second, source):
+                return None  # Closing it would close any env that it shares with the user's.
+            closer.enter_context(closing(second))
+            second = probed(self._relinking.apply(_wrapped(second, self.make.wrappers)))[0]
+            self._open.push(closer.pop_all())
+        return second
+
+    def build_evaluation_vector(self) -> None:
+        """Call a vector env's factory again. That waits until it is needed, as some simulators allow one a process."""
+        if self.vector and not self._is_instance and not self.evaluation_vector:
+            second = self._build(self._open, key=1)
+            self.evaluation_vector = None if second.unwrapped is self.vector.unwrapped else probed(second)[0]
 
     def lanes_stepped(self, groups: int) -> int:
         """How many lanes step when `groups` play: a vector env cannot rest its spare ones."""

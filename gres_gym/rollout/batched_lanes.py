@@ -2,7 +2,7 @@
 
 import math
 from time import perf_counter
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,8 +14,7 @@ from gres_gym.rollout.play import play
 from gres_gym.rollout.trajectory import Plan, Trajectory, joined
 from gres_gym.state import State
 
-# Asking whether every episode is over makes the host wait for the device, so a GPU is asked rarely.
-_STEPS_BETWEEN_SYNCS = 64
+_LEAST_STEPS_BETWEEN_SYNCS = 16
 
 
 class Outcome(NamedTuple):
@@ -84,8 +83,8 @@ def _booked(totals: _Totals, observations: Array, at_turn: Array, outcome: Outco
 
 
 class BatchedLanes:
-    def __init__(self, simulator: Simulator, architecture: Architecture) -> None:
-        self._simulator, self._architecture, self.device, self._book = (
+    def __init__(self, simulator: Any, architecture: Architecture) -> None:
+        self.simulator, self._architecture, self.device, self._book = (
             simulator,
             architecture,
             simulator.device,
@@ -95,7 +94,6 @@ class BatchedLanes:
             from gres_gym.population.torch_bank import fuse
 
             self._book = fuse(_booked, self.device)
-        self._sync_every = 1 if self.device in (None, "cpu") else _STEPS_BETWEEN_SYNCS
         self.is_open = np.zeros(0, bool)
         """Which lanes have an episode that a segment left open."""
         self.scored = 0
@@ -105,7 +103,7 @@ class BatchedLanes:
     def begin(self, plan: Plan, episode: int, limit: int, into: Trajectory) -> None:
         (lanes, size), self._into, self._episode = plan.population.offsets.shape, into, episode
         carried = self.is_open if plan.rounds and len(self.is_open) else np.zeros(lanes, bool)
-        self._simulator.begin(plan.seeds[:, episode], ~carried, limit if plan.rounds else 0)
+        self.simulator.begin(plan.seeds[:, episode], ~carried, limit if plan.rounds else 0)
         self.is_open = np.full(lanes if plan.rounds else 0, True)
         blank = zeros((lanes, self._architecture.network.state_size), "float32", self.device)
         self.recurrent = self.recurrent * like(blank, carried)[:, None] if carried.any() else blank
@@ -116,10 +114,13 @@ class BatchedLanes:
         playing = like(blank, np.arange(lanes) < self.scored)
         self._totals = _Totals(playing, *sums, zeros((lanes,), "int64", self.device))  # type: ignore[call-arg]
         self._infos: dict[str, Array] = {}
+        # Asking whether every episode is over makes the host wait for a GPU, so that is asked late or not at all.
+        self._is_on_gpu, self._limit = self.device not in (None, "cpu"), limit
+        self._next_check = (limit if 2 * plan.expected_length >= limit else plan.expected_length) * self._is_on_gpu
         self._next_turn(0)
 
     def _next_turn(self, step: int) -> None:
-        self.observations, self.mask_bias = self._simulator.observations, self._simulator.mask_bias
+        self.observations, self.mask_bias = self.simulator.observations, self.simulator.mask_bias
         turn, offset = divmod(step, self._turn_length)
         if not offset and turn < len(self._order):
             self.acting = self._first_members + self._order[turn]
@@ -127,14 +128,17 @@ class BatchedLanes:
 
     def step(self, actions: Array, step: int) -> bool:
         xp, record, playing = namespace(actions), self._into.transitions, self._totals.playing
-        outcome = self._simulator.step(actions)
+        outcome = self.simulator.step(actions)
         self._totals = self._book(self._totals, self.observations, self._at_turn, outcome, not record)
-        for key, values in self._simulator.final_info.items():
+        for key, values in self.simulator.final_info.items():
             ending = playing & outcome.acted & (outcome.terminated | outcome.truncated)
             self._infos[key] = xp.where(ending, values, self._infos.get(key, math.nan))
         self._next_turn(step + 1)
         if not record:
-            return (step + 1) % self._sync_every != 0 or bool(xp.any(self._totals.playing))
+            if step + 1 < self._next_check or step + 1 == self._limit:
+                return True
+            self._next_check = (step + max(step // 4, _LEAST_STEPS_BETWEEN_SYNCS)) * self._is_on_gpu
+            return bool(xp.any(self._totals.playing))
         record.next_observations[:, step], record.rewards[:, step] = outcome.next_observations, outcome.rewards
         record.terminated[:, step], record.truncated[:, step] = outcome.terminated, outcome.truncated
         record.valid[:, step] = outcome.acted
@@ -148,8 +152,25 @@ class BatchedLanes:
             getattr(into, name)[:, episode] = getattr(self._totals, name)
         for key, values in self._infos.items():
             into.infos.setdefault(key, np.full(into.terminated.shape, np.nan))[:, episode] = to_numpy(values)
-        if self._simulator.lanes:  # Our own equations cost no env steps.
-            into.idle_steps += int(self._totals.idle_steps.sum())
+        if self.simulator.lanes:  # Our own equations cost no env steps.
+            into.idle_steps = into.idle_steps + self._totals.idle_steps.sum()
+
+
+class _Still:
+    """Stands in for a simulator, with arrays of the same kinds in which nothing happens."""
+
+    def __init__(self, like_this: Any, architecture: Architecture) -> None:
+        self.device, self.lanes, self.final_info = like_this.device, like_this.lanes, dict[str, Array]()
+        self.observations = zeros((self.lanes, architecture.observations.size), "float32", self.device)
+        no_bias = zeros((self.lanes, architecture.actions.outputs), "float32", self.device)
+        self.mask_bias = no_bias if like_this.gives_masks else None
+
+    def begin(self, seeds: np.ndarray, fresh: np.ndarray, segment_steps: int) -> None:
+        pass
+
+    def step(self, actions: Array) -> Outcome:
+        rewards, *flags = (zeros((self.lanes,), x, self.device) for x in ("float64", "bool", "bool", "bool"))
+        return Outcome(self.observations * 1, rewards, *flags)
 
 
 class BatchedCollector:
@@ -172,16 +193,13 @@ class BatchedCollector:
         return joined(parts, batches)
 
     def _compile(self, plan: Plan, scaling: Scaling) -> Trajectory:
-        architecture, device = self._architecture, self._simulator.device
-        if self._simulator.lanes is None:  # Our own equations, so a step of them counts for nothing.
-            self.collect(plan, scaling, 1)
-            self._lanes.is_open = np.zeros(0, bool)
-        else:
-            self._bank.load(plan.population.subset(np.arange(1)), scaling)
-            lanes, widths = self._simulator.lanes, (architecture.observations.size, architecture.network.state_size)
-            observations, recurrent = (zeros((lanes, width), "float32", device) for width in widths)
-            self._bank.act(observations, np.zeros(lanes, np.int64), recurrent)
-        return Trajectory.blank(architecture, plan, device)
+        """One step of a generation's very shapes. A user's simulator is spared it, as its steps count."""
+        simulator = self._simulator
+        if simulator.lanes is not None:
+            self._lanes.simulator = _Still(simulator, self._architecture)
+        self.collect(plan, scaling, 1)
+        self._lanes.simulator, self._lanes.is_open = simulator, np.zeros(0, bool)
+        return Trajectory.blank(self._architecture, plan, simulator.device)
 
     def abandon(self, groups: np.ndarray) -> bool:
         is_open = self._lanes.is_open

@@ -51,14 +51,18 @@ class EpisodeTracker(Stateful):
         trajectory, episodes = self._segment(trajectory, record) if record else self._whole(trajectory)
         known = {key: values[~np.isnan(values)] for key, values in trajectory.infos.items()}
         infos = {key: float(values.mean()) for key, values in known.items() if len(values)}
-        return trajectory, episodes._replace(steps=episodes.steps + trajectory.idle_steps, infos=infos)
+        return trajectory, episodes._replace(infos=infos)
 
     def _whole(self, trajectory: Trajectory) -> tuple[Trajectory, Episodes]:
         """A failed episode counts as the worst sound one, so that failing is never a way to score."""
         xp, failed = namespace(trajectory.scores), trajectory.failed()
-        columns = (xp.sum(trajectory.scores, axis=-1), xp.sum(trajectory.steps, axis=-1), failed)
-        returns, lengths, is_failed = to_numpy(xp.stack([xp.astype(x, xp.float64) for x in columns])).reshape(3, -1)
-        steps, sound = int(lengths.sum()), is_failed == 0
+        counts = xp.sum(trajectory.steps, axis=-1)
+        columns = xp.sum(trajectory.scores, axis=-1), counts, failed, 0 * counts + like(counts, trajectory.idle_steps)
+        # One table, so that a device is waited for only once.
+        returns, lengths, is_failed, idle = to_numpy(xp.stack([xp.astype(x, xp.float64) for x in columns])).reshape(
+            4, -1
+        )
+        steps, sound = int(lengths.sum() + idle[0]), is_failed == 0
         if not sound.all():
             worst = returns[sound].min() / trajectory.scores.shape[-1] if sound.any() else np.nan
             trajectory = replace(

@@ -1,6 +1,6 @@
 """Gymnasium envs side by side in one process, each inside a GroupTurnEnv."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -141,6 +141,7 @@ class WorkerEnvs:
         self._make_env, self._architecture, self._device = make_env, architecture, device
         self._lanes: dict[int, _Lane] = {}
         self.heartbeat: Callable[[], None] = lambda: None
+        self.next_in_queue: Callable[[], int | None] = lambda: None
 
     def _lane(self, number: int) -> _Lane:
         if not self._lanes:
@@ -152,7 +153,7 @@ class WorkerEnvs:
         return self._lanes[number]
 
     def collect(
-        self, batches: list[Batch], scaling: Scaling, limit: int, seconds: float, abandoned: list[int]
+        self, batches: Iterable[Batch], scaling: Scaling, limit: int, seconds: float, abandoned: list[int]
     ) -> list[Trajectory]:
         deadline, architecture, results = perf_counter() + seconds, self._architecture, []
         for number in abandoned:
@@ -164,9 +165,24 @@ class WorkerEnvs:
                 results.append(play(lanes, self._bank, architecture, plan, limit, deadline, self.heartbeat))
             else:
                 add_moments(lanes.observations, lanes.acting, np.zeros((0, 2, 0)))
-                self._bank.act(lanes.observations, lanes.acting, lanes.recurrent)
+                for bias in (None, np.zeros((len(numbers), architecture.actions.outputs), np.float32)):
+                    self._bank.act(lanes.observations, lanes.acting, lanes.recurrent, bias)
                 results.append(Trajectory.blank(architecture, plan))
         return results
+
+    def collect_while_any(
+        self, plan: Plan, parts: list[np.ndarray], scaling: Scaling, limit: int, seconds: float
+    ) -> list[tuple[int, Trajectory]]:
+        """Play whichever part of the groups is next in the pool's queue, until none is left."""
+        taken = []
+
+        def batches() -> Iterator[Batch]:
+            while (number := self.next_in_queue()) is not None:
+                taken.append(number)
+                yield Batch(plan.subset(parts[number]), [*range(len(parts[number]))])
+
+        played = self.collect(batches(), scaling, limit, seconds, [])
+        return list(zip(taken, played, strict=True))
 
     def replay(self, episodes: dict[int, OpenEpisode]) -> int:
         """Bring lanes back to where they were, and return the steps that this took."""

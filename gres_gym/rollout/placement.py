@@ -85,7 +85,7 @@ def place(resources: Resources, task: Task, architecture: Architecture, settings
         )
     is_mlp = isinstance(architecture.network, MLP)
     compiled = backend == "compiled" or (backend == "auto" and dynamics is not None and is_mlp)
-    lanes = task.lanes or (groups if compiled else min(groups, TORCH_BATCH))
+    lanes = task.lanes or (groups if compiled else min(groups, TRAINING_LANES))
     convolves = architecture.kind == "cnn" and architecture.observations.size > 10_000
     device = choose_device(resources.device, lanes * architecture.size > _WEIGHTS_FOR_A_GPU or convolves)
     if device is None and (settings.bank == "torch" or (compiled and not is_mlp)):
@@ -108,7 +108,7 @@ def _pool_size(resources: Resources, task: Task, architecture: Architecture, set
             raise UsageError(f"the env or policy cannot be sent to workers ({error}); use workers=1") from error
         return 1
     most = min(settings.groups, TRAINING_LANES)
-    most = most if architecture.runs_on_numba(device) else -(-most // TORCH_BATCH)
+    most = most if architecture.runs_on_numba(device) or device == "cuda" else -(-most // TORCH_BATCH)
     if resources.workers or resources.backend == "ray":
         return min(resources.workers or most, most)
     if device == "cuda":
@@ -136,7 +136,7 @@ def open_pool(setup: Setup, placement: Placement, address: str | None, stall_sec
 
 def training_collector(task: Task, architecture: Architecture, placement: Placement, pool: WorkerPool) -> Collector:
     if task.vector:
-        simulator = VectorEnvSimulator(task.training_vector, task.vector_device, architecture)
+        simulator = VectorEnvSimulator(task.training_vector, task.vector_device, architecture, task.traits)
         return BatchedCollector(simulator, architecture, placement.device)
     if placement.backend == "compiled" and (dynamics := compiled_dynamics(task)):
         if not placement.device:
@@ -145,4 +145,4 @@ def training_collector(task: Task, architecture: Architecture, placement: Placem
 
         tensors = TensorSimulator(dynamics, task.horizon, placement.device)
         return BatchedCollector(tensors, architecture, placement.device)
-    return PooledCollector(pool, "training", task.lanes or TRAINING_LANES, architecture, task.traits.step_seconds)
+    return PooledCollector(pool, "training", task.lanes or TRAINING_LANES, architecture, task)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gres_gym.envs.task import Task
 from gres_gym.policy.architecture import Architecture
 from gres_gym.policy.normaliser import Scaling
 from gres_gym.rollout.gymnasium_lanes import Batch, OpenEpisode
@@ -15,20 +16,29 @@ from gres_gym.state import State
 
 TRAINING_LANES, EVALUATION_LANES = 64, 16
 TORCH_BATCH, NUMBA_BATCH = 8, 32
+_MOST_BALANCED = 2048  # Among more groups, the lengths even out by themselves.
+_LEAST_STEP_TO_BALANCE = 35e-6  # Balancing takes narrow batches, whose fixed costs would outweigh a cheaper step.
 _BATCH_STEP_SECONDS = 0.1  # The clock is read between a batch's steps, so a slow env gets narrow batches.
 
 
 class PooledCollector:
-    """A group's lane, and so the history of its env instance, does not depend on the pool's size."""
+    """A group's lane, and so the history of its env instance, does not depend on the pool's size.
 
-    def __init__(
-        self, pool: WorkerPool, role: str, lanes: int, architecture: Architecture, step_seconds: float
-    ) -> None:
+    Where an episode depends on its seed alone, that does not matter, and episodes go to whichever worker is free.
+    """
+
+    def __init__(self, pool: WorkerPool, role: str, lanes: int, architecture: Architecture, task: Task) -> None:
         self._pool, self._role, self._lanes = pool, role, lanes
-        # torch's rounding varies with the batch, so there the batches must not depend on the pool either.
-        self._block = self._width = TORCH_BATCH
-        if architecture.runs_on_numba(pool.device):
-            self._block, self._width = 1, max(1, min(NUMBA_BATCH, int(_BATCH_STEP_SECONDS / (step_seconds + 1e-9))))
+        on_numba, step_seconds = architecture.runs_on_numba(pool.device), task.traits.step_seconds + 1e-9
+        if on_numba:
+            self._block, self._width = 1, max(1, min(NUMBA_BATCH, int(_BATCH_STEP_SECONDS / step_seconds)))
+        elif pool.device == "cuda":
+            self._block, self._width = 1, 2**31
+        else:  # torch's rounding varies with the batch, so the batches must not depend on the pool either.
+            self._block = self._width = TORCH_BATCH
+        can_balance = on_numba and pool.queue is not None and task.depends_on_seed_alone
+        self._balances = can_balance and step_seconds > _LEAST_STEP_TO_BALANCE
+        self._lengths_vary = False
         self._open: dict[int, tuple[int, list[np.ndarray], np.ndarray]] = {}
         self._abandoned: set[int] = set()
         self._shares = cache(self._deal)
@@ -47,6 +57,24 @@ class PooledCollector:
         return shares
 
     def collect(self, plan: Plan, scaling: Scaling, limit: int, seconds: float = math.inf) -> Trajectory:
+        is_balanced = self._lengths_vary and limit and not plan.rounds and plan.population.groups <= _MOST_BALANCED
+        trajectory = (self._balanced if is_balanced else self._dealt)(plan, scaling, limit, seconds)
+        self._lengths_vary = self._balances and bool(np.ptp(trajectory.steps.sum(axis=(1, 2))))
+        return trajectory
+
+    def _balanced(self, plan: Plan, scaling: Scaling, limit: int, seconds: float) -> Trajectory:
+        """Batches shrink as the groups run out, so that the workers end together."""
+        workers, left, parts = range(self._pool.size), np.arange(plan.population.groups), list[np.ndarray]()
+        while len(left):
+            width = min(max(len(left) // (3 * len(workers)), 1), self._width)
+            parts, left = [*parts, left[:width]], left[width:]
+        for number in (*range(len(parts)), *(None for _ in workers)):
+            self._pool.queue.put(number)
+        call = Call(self._role, "collect_while_any", (plan, parts, scaling, limit, seconds))
+        played = dict(pair for reply in self._pool.run(dict.fromkeys(workers, call), self.catch_up) for pair in reply)
+        return joined([played[number] for number in range(len(parts))], parts)
+
+    def _dealt(self, plan: Plan, scaling: Scaling, limit: int, seconds: float) -> Trajectory:
         groups, calls, dealt = plan.population.groups, {}, []
         for worker, share in self._shares(groups, groups if plan.rounds else self._lanes).items():
             batches = [Batch(plan.subset(own), lanes) for own, lanes in share]

@@ -69,6 +69,8 @@ class _Actor:
 class RayPool:
     """A lost worker is replaced, replays its open episodes and plays its share again, so the result is the same."""
 
+    queue = None
+
     def __init__(self, setup: Setup, most: int, address: str | None, stall_seconds: float) -> None:
         self._stack = ExitStack()
         self._ray = self._stack.enter_context(connected(address))

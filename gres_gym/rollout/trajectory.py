@@ -28,6 +28,8 @@ class Plan:
     run on from one plan into the next. There is one seed, and an episode that starts after k steps gets seed + k.
     """
     action_noise: float = 0.0
+    expected_length: int = 0
+    """Of the longest episode, if known. It tells a GPU when it is worth asking whether all are over."""
 
     def subset(self, groups: np.ndarray) -> "Plan":
         return replace(self, population=self.population.subset(groups), seeds=self.seeds[groups])
@@ -51,7 +53,7 @@ class Plan:
 @dataclass
 class _Arrays:
     def arrays(self) -> dict[str, Array]:
-        return {name: value for name, value in vars(self).items() if hasattr(value, "shape")}
+        return {name: value for name, value in vars(self).items() if getattr(value, "ndim", 0)}
 
     def to(self, device: str | None) -> Self:
         return replace(self, **{name: on_device(value, device) for name, value in self.arrays().items()})
@@ -128,7 +130,7 @@ class Trajectory(_Arrays):
     """The numbers in the `info` of an episode's last step, NaN where absent. For a segment, of its last to end."""
     counted_steps: int = 0
     """The steps that `moments` covers, once failed episodes have been dealt with."""
-    idle_steps: int = 0
+    idle_steps: Array = 0
     """Steps that a vector env took in lanes whose episode was over."""
     masked: bool = False
     """Whether the env gave an action mask."""

@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from gres_gym.arrays import Array, like, namespace, on_device, to_numpy
 from gres_gym.envs.contract import returned
+from gres_gym.envs.probe import Traits
 from gres_gym.policy.architecture import Architecture
 from gres_gym.rollout.batched_lanes import Outcome
 from gres_gym.spaces.actions import mask_bias
@@ -19,7 +20,8 @@ MOST_REPLAYED_STEPS = 500_000
 
 
 class VectorEnvSimulator:
-    def __init__(self, env: VectorEnv, device: str | None, architecture: Architecture) -> None:
+    def __init__(self, env: VectorEnv, device: str | None, architecture: Architecture, traits: Traits) -> None:
+        self._can_replay, self.gives_masks = traits.repeats_from_seed, traits.gives_masks
         self._env, self._observations, self._actions = env, architecture.observations, architecture.actions
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._seeds_each_lane = isinstance(env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
@@ -43,28 +45,33 @@ class VectorEnvSimulator:
             seed: Any = seeds.tolist() if self._seeds_each_lane else int(seeds[0])
             self._see(*self._env.reset(seed=seed))
             self._acting = like(self.observations, np.ones(len(seeds), bool))
-            self._seeds, self._history = seeds, [] if segment_steps else None
+            self._seeds, self._history = seeds, [] if segment_steps and self._can_replay else None
 
     def step(self, actions: Array) -> Outcome:
         xp = namespace(actions)
         if self._history is not None:
             self._history.append(actions)
             self._history = self._history if len(self._history) * len(actions) <= MOST_REPLAYED_STEPS else None
+        before = self.observations
         observations, *outcome, info = returned(self._env.step(self._actions.batch(actions)), 5)
         self._see(observations, info)
         rewards, terminated, truncated = (like(actions, x).reshape(-1) for x in outcome)
         terminated, truncated = xp.astype(terminated, xp.bool), xp.astype(truncated, xp.bool)
         reached, done, acted = self.observations, terminated | truncated, self._acting
         self.final_info = self._numbers(info, done) if info and (self.device or done.any()) else {}
+        final = info.get("final_obs", info.get("final_observation"))  # The second is ManiSkill's name.
+        if final is not None:  # Whatever the metadata says, the env has reset within this step.
+            self._mode = AutoresetMode.SAME_STEP
         if self._mode == AutoresetMode.NEXT_STEP:
             self._acting = ~done
-        elif self._mode == AutoresetMode.SAME_STEP and "final_obs" in info:
-            reached = xp.where(done[:, None], self._final(info["final_obs"], done), reached)
+        elif self._mode == AutoresetMode.SAME_STEP:
+            # Where the last observation is not given, the one before it is a nearer guess than the next episode's.
+            reached = xp.where(done[:, None], before if final is None else self._final(final, done), reached)
         elif self._mode == AutoresetMode.DISABLED and xp.any(done):
-            before = self.mask_bias
+            bias = self.mask_bias
             self._see(*self._env.reset(options={"reset_mask": done}))
-            if before is not None:
-                self.mask_bias = xp.where(done[:, None], 0.0 if self.mask_bias is None else self.mask_bias, before)
+            if bias is not None:
+                self.mask_bias = xp.where(done[:, None], 0.0 if self.mask_bias is None else self.mask_bias, bias)
         return Outcome(reached, xp.astype(rewards, xp.float64), terminated, truncated, acted)
 
     def _numbers(self, info: dict[str, Any], done: Array) -> dict[str, Array]:
@@ -80,7 +87,10 @@ class VectorEnvSimulator:
 
     def _final(self, final: Any, done: Array) -> Array:
         if not (isinstance(final, np.ndarray) and final.dtype == object):
-            return self._observations.encode(final)
+            if len(flat := self._observations.encode(final)) == len(done):
+                return flat
+            rows = (done * 1).cumsum(0) - 1
+            return flat[rows.clip(0, None)]  # Only the ended lanes were given.
         flat = np.zeros(self.observations.shape, np.float32)
         for lane in np.flatnonzero(to_numpy(done)):
             flat[lane] = self._observations.encode_one(final[lane])

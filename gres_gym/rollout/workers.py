@@ -75,6 +75,8 @@ class Worker:
 class WorkerPool(Protocol):
     size: int
     device: str | None
+    queue: Any
+    """Numbers put here go to whichever worker asks first. None for a pool that has no such queue."""
 
     def run(self, calls: dict[int, Call], catch_up: Callable[[int], Call]) -> list[Any]:
         """Make each worker's call. A pool that replaces a lost worker first makes its `catch_up` call."""
@@ -83,7 +85,7 @@ class WorkerPool(Protocol):
 
 
 class OneProcess:
-    size = 1
+    size, queue = 1, None
 
     def __init__(self, setup: Setup) -> None:
         self._worker, self.device = Worker(setup), setup.device
@@ -111,7 +113,7 @@ def follow_parent(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _serve(connection: Any, setup: bytes, parent: int) -> None:
+def _serve(connection: Any, setup: bytes, parent: int, queue: Any) -> None:
     follow_parent(parent)
     # Otherwise the first worker to wake takes the parent's core, before the parent has called the others.
     with suppress(AttributeError, OSError):  # Only Linux has this policy.
@@ -119,6 +121,8 @@ def _serve(connection: Any, setup: bytes, parent: int) -> None:
     try:
         worker = Worker(cloudpickle.loads(setup))
         gc.freeze()  # The parent waits for a worker to exit, and collecting all that is imported would slow that.
+        for envs in worker.roles.values():
+            envs.next_in_queue = queue.get
         worker.report_progress(lambda: connection.send(None))
         while (call := connection.recv()) is not None:
             connection.send([worker.handle(call)])
@@ -142,10 +146,10 @@ class Processes:
         self.size, self.device, self._stall_seconds = size, setup.device, stall_seconds
         self._workers: list[tuple[Any, Any]] = []
         self._heard_from: set[int] = set()
-        self._busy = False
+        self._busy, self.queue = False, context.SimpleQueue()
         for _ in range(size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, packed, os.getpid()))
+            process = context.Process(target=_serve, args=(theirs, packed, os.getpid(), self.queue))
             process.start()
             theirs.close()
             self._workers.append((process, ours))

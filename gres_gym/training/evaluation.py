@@ -93,16 +93,21 @@ class Evaluator(Stateful):
     checkpoint_keys: ClassVar = {"steps": "steps", "failed": "failed", "in_sequence": "_in_sequence"}
 
     def __init__(self, task: Task, architecture: Architecture, pool: WorkerPool, role: str) -> None:
-        self.task, self._lanes = task, task.lanes or EVALUATION_LANES
+        vector = task.evaluation_vector or task.vector
+        self.task, self._lanes = task, vector.num_envs if vector else task.lanes or EVALUATION_LANES
+        self.disturbs_training = bool(task.lanes) and not task.evaluation_vector
         self._collector: Collector
-        if task.vector:
-            simulator = VectorEnvSimulator(task.vector, task.vector_device, architecture)
+        if vector:
+            simulator = VectorEnvSimulator(vector, task.vector_device, architecture, task.traits)
             self._collector = BatchedCollector(simulator, architecture, task.vector_device)
         else:
-            self._collector = PooledCollector(pool, role, self._lanes, architecture, task.traits.step_seconds)
+            self._collector = PooledCollector(pool, role, self._lanes, architecture, task)
         self.steps = self.failed = 0
         # Where the seed does not choose the episode, every new instance would start on the same few.
-        self._in_sequence = not task.traits.repeats_from_seed
+        self._in_sequence = not (task.traits.repeats_from_seed or vector)
+
+    def lanes_stepped(self, episodes: int) -> int:
+        return -(-episodes // self._lanes) * self._lanes if self.task.vector else episodes
 
     def play(self, policy: Policy, seeds: np.ndarray) -> Outcomes:
         live = self.task.live
@@ -110,7 +115,7 @@ class Evaluator(Stateful):
             self.steps += play_out(live, policy, *live.open)
         outcomes, side_by_side = self._play(policy, seeds), min(len(seeds), self._lanes)
         may_ignore_seeds = side_by_side > 1 and not (self._in_sequence or self.task.is_trusted)
-        if may_ignore_seeds and outcomes.distinct(side_by_side) == 1 and not self.task.vector:
+        if may_ignore_seeds and outcomes.distinct(side_by_side) == 1:
             self._in_sequence = True
             outcomes = self._play(policy, seeds)
         self.failed += int(np.isnan(outcomes.returns).sum())
@@ -120,7 +125,7 @@ class Evaluator(Stateful):
         table, horizon = seeds[None] if self._in_sequence else seeds[:, None], self.task.horizon
         plan = Plan(Population.copies(policy.parameters, len(table)), table, turn_length=horizon)
         played = self._collector.collect(plan, policy.scaling, horizon).to(None)
-        self.steps += int(played.steps.sum()) + played.idle_steps
+        self.steps += int(played.steps.sum()) + int(played.idle_steps)
         failed = played.failed().ravel()
         successes = played.infos.get("is_success", np.full(len(seeds), np.nan)).ravel()
         with np.errstate(invalid="ignore"):

@@ -48,6 +48,8 @@ def run_experiment(
         if job.init:
             write_policy(folder.initial, job.init)
         folder.write_manifest(stored(config), start.steps if start else None)
+    if config.watch or config.target is not None:
+        job.task.build_evaluation_vector()
     makers = {"training": job.task.make_training, "validation": job.task.make, "test": experiment.test_task.make}
     with ExitStack() as stack:
         stack.enter_context(seeded_globals(config.seed))
@@ -144,10 +146,14 @@ class _Loop(Stateful):
         evaluates, validates = self._selector.due(self.steps, self._recent.mean_length or self._job.task.horizon)
         if not evaluates:
             return None
+        if self._job.task.vector and self._evaluator.disturbs_training and not self._selector.watches:
+            if self._recent.mean_return is not None:
+                self._selector.offer(self._learner.policy(), self.steps, self._recent.mean_return)
+            return None
         self._display.evaluating(self.steps, fraction)
         self._selector.worst_return = self._recent.lowest
         self._eval_return = self._selector.evaluate(self._learner.policy(), self.steps, self._train_seconds, validates)
-        if self._job.task.lanes:
+        if self._evaluator.disturbs_training:
             self._learner.restart_episodes()
         return self._eval_return
 

@@ -42,6 +42,7 @@ class Selector(Stateful):
         "episode_length": "_episode_length",
         "best": "_best",
         "best_steps": "_best_steps",
+        "best_training_return": "_best_training_return",
         "worst_return": "worst_return",
         "tries": "_tries",
         "reached_steps": "reached_steps",
@@ -50,13 +51,14 @@ class Selector(Stateful):
 
     def __init__(self, config: RunConfig, settings: Any, evaluator: Evaluator, first: Policy) -> None:
         self._config, self._settings, self.evaluator = config, settings, evaluator
-        self._watches = config.watch or config.target is not None
+        self.watches = config.watch or config.target is not None
         self._episodes = settings.validation_episodes or _USUAL_EPISODES
         self.next_evaluation = self._last_validation = self.validation_steps = self._tries = 0
         self._episode_length = self.reached_seconds = 0.0
         self._best_steps = self.reached_steps = self._confirmed_at = -1
         self._best = [first.parameters, first.scaling.mean, first.scaling.scale]
         self._best_return: float | None = -math.inf
+        self._best_training_return = -math.inf
         self.worst_return = math.inf
         """Of the run so far. A failed episode counts as no better."""
 
@@ -88,11 +90,18 @@ class Selector(Stateful):
         span = self._settings.decay_steps
         self.next_evaluation = steps + max(math.ceil(_GROWTH * steps), span // 200)
         cost = max(
-            self._episodes * self._episode_length, self.evaluator.task.lanes_stepped(self._episodes) * training_length
+            self._episodes * self._episode_length, self.evaluator.lanes_stepped(self._episodes) * training_length
         )
         is_spaced = steps - self._last_validation >= 0.1 * max(span, steps)
         validates = is_spaced and self.validation_steps + cost <= VALIDATION_SHARE * steps
-        return validates or self._watches, validates
+        return validates or self.watches, validates
+
+    def offer(self, policy: Policy, steps: int, training_return: float) -> None:
+        """In place of a validation that would cut short the episodes in all of a vector env's lanes."""
+        self._last_validation = steps
+        if training_return >= self._best_training_return:
+            self._best_steps, self._best_training_return = steps, training_return
+            self._best = [policy.parameters, policy.scaling.mean, policy.scaling.scale]
 
     def evaluate(self, policy: Policy, steps: int, seconds: float, validates: bool) -> float:
         """The policy's mean return on the validation episodes."""
@@ -126,7 +135,7 @@ class Selector(Stateful):
     def confirm(self, policy: Policy, steps: int, seconds: float, upper_estimate: float) -> None:
         """Note when a policy first holds the threshold over fresh episodes."""
         threshold = self._config.threshold
-        is_open = self._watches and self.reached_steps < 0 and steps != self._confirmed_at
+        is_open = self.watches and self.reached_steps < 0 and steps != self._confirmed_at
         if threshold is None or not is_open or upper_estimate < threshold:
             return
         self._confirmed_at = steps
