@@ -118,7 +118,7 @@ def test_a_reregistered_id_is_asked_for_again_and_the_hints_work_as_printed(cli)
     )
     hint = subprocess.run([sys.executable, "mine.py"], capture_output=True, text=True, check=False).stderr
     words = shlex.split(hint.rpartition("go on with: gres-gym ")[2])
-    assert json.loads(cli("", *words, "--json").stdout)["mean_length"] == 7
+    assert {"mean_length": 7, "env": "Pendulum-v1"}.items() <= json.loads(cli("", *words, "--json").stdout).items()
     folder = Path("my script.d/it's")
     with pytest.raises(GresError, match=r"another env .*g=unset.* with --env mine:Pendulum-v1"):
         evaluate(folder)

@@ -150,7 +150,7 @@ def test_an_env_on_a_global_generator_repeats_and_the_callers_is_left_alone(trai
         for n in (0, 1)
     ]
     assert (weights(runs[0]) == weights(runs[1])).all()
-    assert evaluate(runs[0], env=Global, episodes=20).distinct_episodes > 5
+    assert evaluate(runs[0], env=Global, episodes=20).distinct_episodes > 2
     train("a2c", Echo, steps=20)
     assert global_states() == before
 

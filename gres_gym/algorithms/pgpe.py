@@ -45,6 +45,10 @@ class PGPE(Method):
 
     def update(self, population: Population, fitness: Array) -> None:
         xp, settings = namespace(fitness), self.settings
+        if xp.any(self._is_ruined):
+            # A normalised step cannot weigh −inf, and momentum would carry the parent further in.
+            is_lost, step = bool(xp.all(self._is_ruined)), self.velocity * (self.rate / settings.learning_rate)
+            self.parent, self.velocity = self.parent - is_lost * step, self.velocity * 0
         plus, minus = population.pairs(xp.astype(self.ranks(fitness), xp.float32))
         noise = population.slices(population.offsets[::2].ravel(), 0, len(self.parent))
         gradient = self.sigma * ((plus - minus) @ noise)

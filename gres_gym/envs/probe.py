@@ -82,7 +82,7 @@ class Probe:
             observation, reward, terminated, truncated, info = env.step(action)
             times.append(time.perf_counter() - began)
             history.append(np.append(self._observations.flatten(observation), [reward, terminated, truncated]))
-            seen += [copy.deepcopy(observation)] * (len(times) == 1)
+            seen.append(copy.deepcopy(observation))
             done = terminated or truncated
             if not traits.steps and len(times) == _SLOW_STEPS and min(times) > _SLOW_STEP_SECONDS:
                 self._length = _SLOW_STEPS

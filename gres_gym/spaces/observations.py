@@ -43,7 +43,10 @@ class ObservationCodec:
         pairs = zip(self.leaves, dtypes, strict=True)
         wide = [isinstance(leaf, spaces.Box) and not np.can_cast(dtype, np.float32) for (_, leaf), dtype in pairs]
         with np.errstate(invalid="ignore"):
-            is_far = (np.abs(flat[0]) > _FLOAT32_HEADROOM * np.ptp(flat, axis=0)) & np.isfinite(flat[0])
+            size, spread = np.abs(flat[0]), np.ptp(flat, axis=0)
+            # What stays constant over several steps, and is not large, is a flag or a setting.
+            may_vary = (spread > 0) | (size > _FLOAT32_HEADROOM) | (len(flat) < 3)
+            is_far = (size > _FLOAT32_HEADROOM * spread) & may_vary & np.isfinite(size)
         return np.where(is_far & np.repeat(wide, np.diff(self._edges)), flat[0], 0.0)
 
     def encode(self, batch: Any) -> Array:

@@ -134,9 +134,12 @@ def reopen_same(request: dict[str, Any], config: RunConfig, folder: RunFolder) -
             for name, identity in identities.items():
                 if request[name] and (change := differences(request[name], identity)):
                     raise refuse(change)
-            missing: dict[str, Any] = {name: x for name, x in identities.items() if not request[name]}
-            module = None if ":" in label(config.env) else config.env_module
-            yield replace(experiment, config=replace(config, env_module=module, **missing))
+            kept: dict[str, Any] = {name: x for name, x in identities.items() if not request[name]}
+            if ":" not in request["env"]:  # Naming an id's module, or its factory, does not rename the run's env.
+                module = config.env.rpartition(":")[0] if isinstance(config.env, str) else None
+                kept |= {"env": request["env"], "env_module": request["env_module"] or module or None}
+                experiment.job.task.name = request["env"]
+            yield replace(experiment, config=replace(config, **kept))
     except UnknownEnvError as error:
         if config.env != request["env"]:
             raise
