@@ -196,7 +196,7 @@ def test_the_statistics_of_300_seeds_take_little_memory():
 
 
 def cache_folder_of(package, **variables):
-    code = "from gres_gym.kernels.mlp import padded; from gres_gym.kernels.cache import *; print(padded(1), cache_folder())"
+    code = "from gres_gym.kernels import cache, mlp; print(mlp.padded(1), cache.cache_folder())"
     environment = {name: x for name, x in os.environ.items() if name not in ("NUMBA_CACHE_DIR", "XDG_CACHE_HOME")}
     command = [sys.executable, "-c", code]
     return subprocess.check_output(

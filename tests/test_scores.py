@@ -134,12 +134,8 @@ class Global(Echo):
 
 
 def global_states():
-    return (
-        np.random.get_state()[1].tolist(),
-        np.random.get_state()[2],
-        random.getstate(),
-        torch.get_rng_state().tolist(),
-    )  # noqa: NPY002
+    _, words, position, *_ = np.random.get_state()  # noqa: NPY002
+    return words.tolist(), position, random.getstate(), torch.get_rng_state().tolist()
 
 
 @pytest.mark.parametrize("source", ["numpy", "python", "torch"])
@@ -205,7 +201,7 @@ def test_minus_infinity_is_reported_in_strict_json_and_credited_as_the_worst(tra
 def test_failed_episodes_count_as_the_worst_in_a_score_and_in_training(train):
     class Brittle(Echo):
         def step(self, action):
-            observation, reward, terminated, *rest = super().step(action)
+            observation, _, terminated, *rest = super().step(action)
             return observation, np.nan if terminated and self.np_random.random() < 0.2 else self.bit, terminated, *rest
 
     score = evaluate(train("es", Brittle, steps=300), env=Brittle, episodes=200)
