@@ -1,5 +1,6 @@
 """One spelling for NumPy arrays and torch tensors, by way of the array API."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +19,16 @@ def namespace(array: Array) -> Any:
 
 def to_numpy(array: Array) -> np.ndarray:
     return array.detach().cpu().numpy() if hasattr(array, "detach") else np.asarray(array)
+
+
+def on_host(arrays: Sequence[Array]) -> list[np.ndarray]:
+    """Several arrays or numbers in NumPy. From a device they travel together, so that it is waited for only once."""
+    if isinstance(arrays[0], np.ndarray):
+        return [np.asarray(array) for array in arrays]
+    xp, tensors = namespace(arrays[0]), [like(arrays[0], array) for array in arrays]
+    flat = to_numpy(xp.concat([xp.astype(tensor.reshape(-1), xp.float64) for tensor in tensors]))
+    parts = np.split(flat, np.cumsum([tensor.numel() for tensor in tensors[:-1]]))
+    return [x.astype(str(t.dtype).removeprefix("torch.")).reshape(t.shape) for x, t in zip(parts, tensors, strict=True)]
 
 
 def like(reference: Array, values: Array) -> Array:

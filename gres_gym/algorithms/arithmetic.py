@@ -11,8 +11,6 @@ from gres_gym.state import Stateful
 def made_finite(fitness: Array) -> Array:
     """NaN goes to the median, and ±inf so far out that one such member outweighs the others. No device is awaited."""
     xp, is_finite = namespace(fitness), namespace(fitness).isfinite(fitness)
-    if xp is np and is_finite.all():
-        return fitness
     low = xp.where(xp.any(is_finite), xp.min(xp.where(is_finite, fitness, np.inf)), 0.0)
     high = xp.max(xp.where(is_finite, fitness, low))
     span = len(fitness) * xp.where(high > low, high - low, 1.0 + abs(low))
@@ -25,7 +23,7 @@ def made_finite(fitness: Array) -> Array:
 def centred_ranks(fitness: Array) -> Array:
     """Ranks scaled to [−0.5, 0.5]. Ties share their mean rank, so flat fitness gives zeros."""
     xp, count = namespace(fitness), len(fitness)
-    order = xp.argsort(fitness)
+    order = fitness.argsort()
     ordered, ranks = fitness[order], xp.empty_like(fitness)
     doubled = xp.searchsorted(ordered, ordered) + xp.searchsorted(ordered, ordered, side="right") - count
     ranks[order] = xp.astype(doubled, fitness.dtype) / (2 * max(count - 1, 1))

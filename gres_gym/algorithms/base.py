@@ -123,7 +123,7 @@ class Method(Stateful):
     def ranks(self, fitness: Array, members: Any = slice(None)) -> Array:
         """Centred ranks of these members, in which each who met −inf weighs as much as all the others together."""
         xp, ranks = namespace(fitness), centred_ranks(fitness[members])
-        if xp is np and not self._is_ruined.any():
+        if self._is_plain:
             return ranks
         ruined = xp.astype(self._is_ruined[members], ranks.dtype)
         return ranks - len(ranks) / 2 * (ruined - xp.mean(ruined))
@@ -163,9 +163,10 @@ class Method(Stateful):
         if fitness.shape != (len(self._asked),):
             raise UsageError(f"tell() got shape {tuple(fitness.shape)}; give {len(self._asked)} numbers, one a member")
         self._is_ruined = fitness == -np.inf
-        if xp is not np or self._is_ruined.any():
+        self._is_plain = xp is np and bool(np.isfinite(fitness).all())  # To ask a GPU would be to wait for it.
+        if not self._is_plain:
             self.last_ruin = xp.where(xp.any(self._is_ruined), self.generation, self.last_ruin)
-        self.update(self._asked, made_finite(fitness))
+        self.update(self._asked, fitness if self._is_plain else made_finite(fitness))
         self.end_generation(len(fitness) if steps is None else steps)
 
     def end_generation(self, steps: int) -> None:
@@ -185,7 +186,8 @@ class Method(Stateful):
     def learn(self, plan: Plan, trajectory: Trajectory, scaling: Scaling) -> None:
         """Update from the trajectory of `plan`: a member's fitness is its credit for the group's whole episodes."""
         xp = namespace(trajectory.scores)
-        scores, steps = xp.sum(trajectory.scores, axis=1), xp.sum(trajectory.steps, axis=1)
-        credit = credit_rule(self.settings.credit)(scores + self.settings.reward_shift * steps)
+        scores, steps = trajectory.scores.sum(1), trajectory.steps.sum(1)
+        shift = self.settings.reward_shift
+        credit = credit_rule(self.settings.credit)(scores + shift * steps if shift else scores)
         fitness = xp.where(steps > 0, credit, xp.nan).reshape(-1)
         self.tell(fitness, trajectory.counted_steps)

@@ -27,8 +27,9 @@ class Scaling(NamedTuple):
         """For values with this mean and mean square, in any units."""
         xp, (mean, square) = namespace(moments), moments
         # Rounding must not pass as signal: float32's on a large constant, or float64's on what should be zero.
-        rounding = 1e-11 * square + 1e-26 * xp.sum(square).clip(1e-44, 1.0)
-        variance = xp.maximum(square - mean * mean, least_variance + rounding)
+        size = square.sum()
+        rounding = 1e-26 * size / (1 + size) + 1e-70
+        variance = xp.maximum(square - mean * mean, least_variance + rounding + 1e-11 * square)
         return cls(xp.astype(mean, xp.float32), xp.astype(variance**-0.5, xp.float32), _CLIP)
 
     @property

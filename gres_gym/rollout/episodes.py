@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from gres_gym.arrays import Array, like, namespace, to_numpy
+from gres_gym.arrays import Array, like, namespace, on_host
 from gres_gym.rollout.trajectory import Collector, Trajectory, Transitions
 from gres_gym.state import Stateful
 
@@ -49,20 +49,18 @@ class EpisodeTracker(Stateful):
         """The trajectory with its failures dealt with, and its episodes."""
         record = trajectory.transitions
         trajectory, episodes = self._segment(trajectory, record) if record else self._whole(trajectory)
-        known = {key: values[~np.isnan(values)] for key, values in trajectory.infos.items()}
-        infos = {key: float(values.mean()) for key, values in known.items() if len(values)}
-        return trajectory, episodes._replace(infos=infos)
+        if trajectory.infos:
+            known = {key: values[~np.isnan(values)] for key, values in trajectory.infos.items()}
+            episodes = episodes._replace(infos={key: float(x.mean()) for key, x in known.items() if len(x)})
+        return trajectory, episodes
 
     def _whole(self, trajectory: Trajectory) -> tuple[Trajectory, Episodes]:
         """A failed episode counts as the worst sound one, so that failing is never a way to score."""
         xp, failed = namespace(trajectory.scores), trajectory.failed()
-        counts = xp.sum(trajectory.steps, axis=-1)
-        columns = xp.sum(trajectory.scores, axis=-1), counts, failed, 0 * counts + like(counts, trajectory.idle_steps)
-        # One table, so that a device is waited for only once.
-        returns, lengths, is_failed, idle = to_numpy(xp.stack([xp.astype(x, xp.float64) for x in columns])).reshape(
-            4, -1
-        )
+        totals = trajectory.scores.sum(-1), trajectory.steps.sum(-1), failed, trajectory.idle_steps
+        returns, lengths, is_failed, idle = (column.ravel() for column in on_host(totals))
         steps, sound = int(lengths.sum() + idle[0]), is_failed == 0
+        counted = steps - int(idle[0])
         if not sound.all():
             worst = returns[sound].min() / trajectory.scores.shape[-1] if sound.any() else np.nan
             trajectory = replace(
@@ -71,19 +69,18 @@ class EpisodeTracker(Stateful):
                 moments=xp.where(failed[..., None, None], 0.0, trajectory.moments),
             )
             returns, lengths = returns[sound], lengths[sound]
-        trajectory.counted_steps = int(lengths.sum())
+            counted = int(lengths.sum())
+        trajectory.counted_steps = counted
         return trajectory, Episodes(steps, returns, lengths, len(sound) - len(returns))
 
     def _segment(self, trajectory: Trajectory, record: Transitions) -> tuple[Trajectory, Episodes]:
         """A NaN costs the rest of its own episode. Earlier steps, later episodes and other lanes are kept."""
         xp = namespace(record.rewards)
-        with np.errstate(invalid="ignore"):
-            is_faulty = xp.isnan(
-                record.rewards + xp.sum(0 * record.observations + 0 * record.next_observations, axis=-1)
-            )
+        is_finite = xp.isfinite(record.observations) & xp.isfinite(record.next_observations)
+        # Reducing over the features is slow, and NumPy can see for free that there is no need.
+        is_faulty = xp.isnan(record.rewards) | (False if xp is np and is_finite.all() else ~is_finite.all(-1))
         columns = (record.rewards, record.valid, record.terminated | record.truncated, is_faulty)
-        table = to_numpy(xp.stack([xp.astype(column, xp.float32) for column in columns]))
-        rewards, (valid, ended, faults) = table[0], table[1:] > 0
+        rewards, valid, ended, faults = on_host(columns)
         steps, failed, ended, faults = int(valid.sum()), 0, ended & valid, faults & valid
         is_cut = np.zeros_like(ended)
         if self._spoiled.any() or faults.any():

@@ -157,7 +157,7 @@ class Trajectory(_Arrays):
     def failed(self) -> Array:
         """Which episodes met a NaN reward, or an observation that is not finite."""
         xp = namespace(self.scores)
-        return xp.isnan(xp.sum(self.scores, axis=-1)) | ~xp.isfinite(xp.sum(self.moments[:, :, 1], axis=-1))
+        return xp.isnan(self.scores.sum(-1)) | ~xp.isfinite(self.moments[:, :, 1].sum(-1))
 
     def note_info(self, group: int, episode: int, info: dict[str, Any]) -> None:
         for key, value in info.items():

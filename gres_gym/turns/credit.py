@@ -14,7 +14,9 @@ CreditRule: TypeAlias = Callable[[Array], Array]
 def paper(scores: Array) -> Array:
     """(g·s_i + Σ_{j≠i} s_j) / (2g − 1), from section 3 of the GrES paper."""
     size = scores.shape[-1]
-    return scores if size == 1 else ((size - 1) * scores + team(scores)) / (2 * size - 1)  # 0 · ∞ would be NaN.
+    return (
+        scores if size == 1 else ((size - 1) * scores + scores.sum(-1)[..., None]) / (2 * size - 1)
+    )  # 0 · ∞ would be NaN.
 
 
 def own(scores: Array) -> Array:
