@@ -135,6 +135,11 @@ def test_observations_work_in_any_units(train, algo, units):
         assert onnxruntime.InferenceSession(export(run)).run(None, inputs)[0].tolist() == [0, 1]
 
 
+def test_a_timestamp_works_in_a_vector_env_too(train):
+    env = SyncVectorEnv([lambda: InUnits(1.7e9, 0.5, np.float64, np.float64)] * 4)
+    assert train("es", env, steps=5000, eval_episodes=20).mean_return == 8
+
+
 @pytest.mark.parametrize("module", [None, Own])
 def test_predict_is_thread_safe(train, module):
     options = {"policy": module} if module else {"hidden": "64,64"}

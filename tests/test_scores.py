@@ -107,7 +107,7 @@ class OwnGenerator(Echo):
         return observation, self.rng.random(), *rest
 
 
-@pytest.mark.parametrize("env", [Scenarios, OwnGenerator])
+@pytest.mark.parametrize("env", [Scenarios, OwnGenerator, lambda: SyncVectorEnv([OwnGenerator] * 4)])
 def test_an_env_that_ignores_its_seed_is_scored_on_episodes_that_differ(train, env):
     score = evaluate(train("es", env, steps=700), env=env, episodes=40)
     assert score.distinct_episodes == len(set(score.returns)) == 40
@@ -148,6 +148,7 @@ def test_an_env_on_a_global_generator_repeats_and_the_callers_is_left_alone(trai
     assert (weights(runs[0]) == weights(runs[1])).all()
     assert evaluate(runs[0], env=Global, episodes=20).distinct_episodes > 2
     train("a2c", Echo, steps=20)
+    train("es", SyncVectorEnv([lambda: Global(source)] * 2), steps=300)
     assert global_states() == before
 
 

@@ -32,6 +32,7 @@ def _generators() -> dict[str, _Generator]:
 @contextmanager
 def seeded_globals(seed: int) -> Iterator[None]:
     """Seed them all for this block, and then give the caller's states back."""
+    had_torch = "torch" in sys.modules
     saved = [(generator, generator.get_state()) for generator in _generators().values()]
     try:
         for generator, _ in saved:
@@ -40,6 +41,8 @@ def seeded_globals(seed: int) -> Iterator[None]:
     finally:
         for generator, state in saved:
             generator.set_state(state)
+        if not had_torch and (torch := sys.modules.get("torch")):
+            torch.default_generator.seed()  # As it is after a first import.
 
 
 @contextmanager

@@ -37,11 +37,18 @@ def is_trusted(layer: Any) -> bool:
     return type(layer).__module__.startswith(("gymnasium.", "ale_py.", "gres_gym.")) and not hasattr(layer, "simulator")
 
 
+def is_wholly_trusted(env: Any) -> bool:
+    base = env.unwrapped
+    lanes = base.envs if isinstance(base, SyncVectorEnv) else []
+    is_visible = not isinstance(base, AsyncVectorEnv)
+    return is_visible and all(map(is_trusted, layers(env))) and all(map(is_wholly_trusted, lanes))
+
+
 def depends_on_seed_alone(env: Any) -> bool:
     """Whether it is known that any instance, whatever it has played before, gives the same episode for a seed."""
     *outer, base = layers(env)
     is_fresh = type(base).__name__ == "LunarLander" or any(isinstance(layer, FreshWorld) for layer in outer)
-    return all(map(is_trusted, layers(env))) and (is_fresh or ".box2d." not in type(base).__module__)
+    return is_wholly_trusted(env) and (is_fresh or ".box2d." not in type(base).__module__)
 
 
 def time_limit(env: Any) -> int | None:

@@ -15,7 +15,7 @@ from gres_gym.envs.global_generators import OwnGlobalStates, seeded_globals
 from gres_gym.envs.identity import identity_of, in_common
 from gres_gym.envs.naming import EnvSource, WrapperSource, find_env, find_wrapper
 from gres_gym.envs.probe import Probe
-from gres_gym.envs.stack import Relinking, depends_on_seed_alone, is_trusted, layers, time_limit
+from gres_gym.envs.stack import Relinking, depends_on_seed_alone, is_wholly_trusted, time_limit
 from gres_gym.envs.vector import as_vector_env, is_batched, is_independent_copy, probed, rebuilder
 from gres_gym.errors import UsageError
 from gres_gym.imports import import_extra, missing_extra, name_of
@@ -133,7 +133,7 @@ class Task:
         """A second vector env, on which evaluation leaves the training lanes alone."""
         self.live: LiveEnv | None = None
         self._relinking, self._open = Relinking(), ExitStack()
-        with ExitStack() as on_failure:
+        with ExitStack() as on_failure, seeded_globals(0):
             on_failure.callback(self.close)
             env = self._build(self._open)
             self._describe(env, source, episode_cap)
@@ -185,7 +185,7 @@ class Task:
         self.time_limit = time_limit(env)
         self.horizon = self.time_limit or episode_cap
         self.render_modes = env.metadata.get("render_modes", ())
-        self.is_trusted = all(map(is_trusted, layers(env)))
+        self.is_trusted = is_wholly_trusted(env)
         self.depends_on_seed_alone = depends_on_seed_alone(env)
         self.identity = self._identity(env)
         self.name = source if isinstance(source, str) else self.id or self.identity["class"].rpartition("<locals>.")[2]
@@ -199,19 +199,18 @@ class Task:
 
     def _probe(self, env: gym.Env, episode_cap: int) -> None:
         probe = Probe(env)
-        with seeded_globals(0):
-            self.traits = probe.reset_once() if self._is_instance else probe.play_once()
-            if self._is_instance:
-                self.identity = in_common(self.identity, self._identity(env))
-            elif not self.is_trusted:
-                with ExitStack() as closer:
-                    other = self._build(closer, key=1)
-                    if other.unwrapped is env.unwrapped:
-                        raise UsageError(
-                            "the env factory returned the same env twice; build a new one, or pass the env itself"
-                        )
-                    self.identity = in_common(self.identity, self._identity(other))
-                    probe.compare_with(other)
+        self.traits = probe.reset_once() if self._is_instance else probe.play_once()
+        if self._is_instance:
+            self.identity = in_common(self.identity, self._identity(env))
+        elif not self.is_trusted:
+            with ExitStack() as closer:
+                other = self._build(closer, key=1)
+                if other.unwrapped is env.unwrapped:
+                    raise UsageError(
+                        "the env factory returned the same env twice; build a new one, or pass the env itself"
+                    )
+                self.identity = in_common(self.identity, self._identity(other))
+                probe.compare_with(other)
         if self.traits.shares_simulator:  # Closing the second instance may have shut it down.
             self._open.close()
             env = self._build(self._open)
@@ -238,8 +237,9 @@ class Task:
     def build_evaluation_vector(self) -> None:
         """Call a vector env's factory again. That waits until it is needed, as some simulators allow one a process."""
         if self.vector and not self._is_instance and not self.evaluation_vector:
-            second = self._build(self._open, key=1)
-            self.evaluation_vector = None if second.unwrapped is self.vector.unwrapped else probed(second)[0]
+            with seeded_globals(1):
+                second = self._build(self._open, key=1)
+                self.evaluation_vector = None if second.unwrapped is self.vector.unwrapped else probed(second)[0]
 
     def lanes_stepped(self, groups: int) -> int:
         """How many lanes step when `groups` play: a vector env cannot rest its spare ones."""

@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from gres_gym.envs.task import Task
 from gres_gym.errors import EnvError
@@ -105,6 +106,8 @@ class Evaluator(Stateful):
         self.steps = self.failed = 0
         # Where the seed does not choose the episode, every new instance would start on the same few.
         self._in_sequence = not (task.traits.repeats_from_seed or vector)
+        has_instances = not vector or isinstance(vector.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        self._may_ignore_seeds = has_instances and not task.is_trusted
 
     def lanes_stepped(self, episodes: int) -> int:
         return -(-episodes // self._lanes) * self._lanes if self.task.vector else episodes
@@ -114,8 +117,12 @@ class Evaluator(Stateful):
         if live and live.open:  # Training left the one instance in mid-episode.
             self.steps += play_out(live, policy, *live.open)
         outcomes, side_by_side = self._play(policy, seeds), min(len(seeds), self._lanes)
-        may_ignore_seeds = side_by_side > 1 and not (self._in_sequence or self.task.is_trusted)
-        if may_ignore_seeds and outcomes.distinct(side_by_side) == 1:
+        if (
+            self._may_ignore_seeds
+            and not self._in_sequence
+            and side_by_side > 1
+            and outcomes.distinct(side_by_side) == 1
+        ):
             self._in_sequence = True
             outcomes = self._play(policy, seeds)
         self.failed += int(np.isnan(outcomes.returns).sum())
