@@ -41,9 +41,9 @@ PLUS_REMAINDERS = {"gamma": 2, "gae_lambda": 1.6, "averaging": 1.8}
 def options(algo: str, env: str) -> dict[str, Any]:
     steps, threshold, trials = TASKS[env]
     if algo != "gres-plus":
-        looks = {"eval_episodes": 10, "validation_episodes": 4}
+        episodes = {"eval_episodes": 10, "validation_episodes": 4}
         effort = {"steps": steps, "trials": trials, "seeds": 2, "confirm_seeds": 3, "preset": False}
-        return effort | {"objective": "steps", "threshold": threshold, "settings": looks, "search": SEARCH}
+        return effort | {"objective": "steps", "threshold": threshold, "settings": episodes, "search": SEARCH}
     preset = find_preset(algo, env)
     start = GresPlusSettings(
         **{"decay_steps": preset.steps, "gamma": 0.997, "gae_lambda": 0.82} | preset.settings

@@ -174,6 +174,8 @@ def test_instances_that_share_a_simulator_are_played_one_at_a_time(train, algo):
 
     run = train(algo, Client, steps=4000, turn_length=2)
     assert (run.mean_return, "one instance" in run.notes[-1]) == (8, True)
+    with pytest.raises(gres_gym.GresError, match="lanes disturb each other"):
+        train(algo, SyncVectorEnv([Client] * 2))
 
 
 @pytest.mark.parametrize("algo", EVOLUTION)

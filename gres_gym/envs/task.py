@@ -230,7 +230,7 @@ class Task:
             if not is_independent_copy(second, source):
                 return None  # Closing it would close any env that it shares with the user's.
             closer.enter_context(closing(second))
-            second = probed(self._relinking.apply(_wrapped(second, self.make.wrappers)))[0]
+            second = probed(self._relinking.apply(_wrapped(second, self.make.wrappers)), probes_lanes=False)[0]
             self._open.push(closer.pop_all())
         return second
 
@@ -239,7 +239,9 @@ class Task:
         if self.vector and not self._is_instance and not self.evaluation_vector:
             with seeded_globals(1):
                 second = self._build(self._open, key=1)
-                self.evaluation_vector = None if second.unwrapped is self.vector.unwrapped else probed(second)[0]
+                self.evaluation_vector = (
+                    None if second.unwrapped is self.vector.unwrapped else probed(second, probes_lanes=False)[0]
+                )
 
     def lanes_stepped(self, groups: int) -> int:
         """How many lanes step when `groups` play: a vector env cannot rest its spare ones."""

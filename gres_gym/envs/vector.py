@@ -12,8 +12,9 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from gres_gym.envs.contract import conformed, returned
-from gres_gym.envs.probe import Traits
-from gres_gym.envs.stack import is_trusted, layers
+from gres_gym.envs.probe import Probe, Traits
+from gres_gym.envs.stack import is_trusted, is_wholly_trusted, layers
+from gres_gym.errors import UsageError
 from gres_gym.spaces.structure import leaves, nest, pick
 
 _EVALUATION_LANES = 32
@@ -62,8 +63,9 @@ class _Unseeded(VectorWrapper):
         return self.env.reset(options=options)
 
 
-def probed(env: VectorEnv) -> tuple[VectorEnv, str | None, Traits]:
+def probed(env: VectorEnv, probes_lanes: bool = True) -> tuple[VectorEnv, str | None, Traits]:
     """The env as collectors use it, the torch device of its arrays (None for NumPy), and what one reset shows."""
+    traits = _traits_of_lanes(env.unwrapped) if probes_lanes else Traits()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         observations, info = returned(env.reset(seed=0), 2)
@@ -78,7 +80,21 @@ def probed(env: VectorEnv) -> tuple[VectorEnv, str | None, Traits]:
         env = gym.wrappers.vector.JaxToTorch(env, device) if device else gym.wrappers.vector.JaxToNumpy(env)
     elif not isinstance(first, np.ndarray):
         device = str(first.device)
-    return env, device, Traits(first_observations=samples, gives_masks=gives_masks, repeats_from_seed=not ignores_seeds)
+    repeats = traits.repeats_from_seed and not ignores_seeds
+    return env, device, replace(traits, first_observations=samples, gives_masks=gives_masks, repeats_from_seed=repeats)
+
+
+def _traits_of_lanes(env: Any) -> Traits:
+    """Where its envs are in sight, two of them are probed as any other env is."""
+    if not isinstance(env, SyncVectorEnv) or env.num_envs < 2 or is_wholly_trusted(env):
+        return Traits()
+    probe = Probe(env.envs[0])
+    probe.play_once()
+    if probe.compare_with(env.envs[1]).shares_simulator:
+        raise UsageError(
+            "the vector env's lanes disturb each other; pass one instance of the env, or use AsyncVectorEnv"
+        )
+    return probe.traits
 
 
 def rebuilder(env: VectorEnv) -> Callable[[], VectorEnv] | None:

@@ -69,8 +69,7 @@ class Policy:
         return action, (recurrent,) if state_size else None
 
     def acts_like(self, other: "Policy") -> bool:
-        pairs = zip((self.parameters, *self.scaling), (other.parameters, *other.scaling), strict=True)
-        return all(np.array_equal(ours, theirs) for ours, theirs in pairs)
+        return all(map(np.array_equal, [self.parameters, *self.scaling], [other.parameters, *other.scaling]))
 
     @cached_property
     def _packed(self) -> tuple[Packing, tuple[np.ndarray, ...]]:

@@ -105,8 +105,8 @@ class Evaluator(Stateful):
             self._collector = PooledCollector(pool, role, self._lanes, architecture, task)
         self.steps = self.failed = 0
         # Where the seed does not choose the episode, every new instance would start on the same few.
-        self._in_sequence = not (task.traits.repeats_from_seed or vector)
         has_instances = not vector or isinstance(vector.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        self._in_sequence = has_instances and not task.traits.repeats_from_seed
         self._may_ignore_seeds = has_instances and not task.is_trusted
 
     def lanes_stepped(self, episodes: int) -> int:
