@@ -136,6 +136,7 @@ class Task:
         with ExitStack() as on_failure, seeded_globals(0):
             on_failure.callback(self.close)
             env = self._build(self._open)
+            self.first_env = env
             self._describe(env, source, episode_cap)
             if isinstance(env, VectorEnv):
                 self.evaluation_vector = self._second_vector() if self._is_instance else None
