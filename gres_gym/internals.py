@@ -3,10 +3,12 @@
 pyproject.toml bounds each library's version, and tests/test_internals.py checks each use.
 """
 
+import gc
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,60 @@ import numpy as np
 
 WITHOUT_REFERENCE_COUNTS = {"_nrt": False}
 """For functions that allocate nothing. Counting references would cost more than a small layer."""
+
+
+def quick_to_compile(dispatcher: Any) -> Any:
+    """Numba would compile it again for each constant that a caller passes, even a counter's first value.
+
+    It also makes so many objects that collecting them would take a tenth of the time.
+    """
+    from numba.core.types import unliteral
+
+    template, compile_ = dispatcher.get_call_template, dispatcher.compile
+
+    def compile_in_peace(signature: Any) -> Any:
+        with ExitStack() as stack:
+            if gc.isenabled():
+                stack.callback(gc.enable)
+                gc.disable()
+            return compile_(signature)
+
+    dispatcher.get_call_template = lambda kinds, named: template(tuple(map(unliteral, kinds)), named)
+    dispatcher.compile = compile_in_peace
+    return dispatcher
+
+
+def only_inlined(function: Callable[..., Any], **options: Any) -> Any:
+    """`njit`, but for Numba code alone to call. Only its callers are optimised and made into machine code."""
+    from numba import extending, types
+    from numba.core import cgutils, compiler, registry
+
+    target = registry.cpu_target
+    flags: Any = compiler.Flags()
+    target.options.parse_as_flags(flags, {"nopython": True, "forceinline": True, "no_cpython_wrapper": True} | options)
+    flags.no_compile = True
+
+    @cache
+    def compiled(kinds: tuple[Any, ...]) -> Any:
+        library = target.target_context.codegen().create_library(function.__qualname__)
+        library._optimize_final_module = lambda: None
+        library._finalize_final_module = lambda: setattr(library, "_finalized", True)
+        return compiler.compile_extra(
+            target.typing_context, target.target_context, function, kinds, None, flags, {}, library
+        )
+
+    def typed(_: Any, *kinds: Any) -> Any:
+        result = compiled(tuple(map(types.unliteral, kinds)))
+
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            context.add_linking_libs([result.library])
+            return context.call_internal(
+                builder, result.fndesc, result.signature, cgutils.unpack_tuple(builder, arguments[0])
+            )
+
+        return result.signature.return_type(types.StarArgTuple(result.signature.args)), emit
+
+    return extending.intrinsic(typed)
 
 
 # Gymnasium

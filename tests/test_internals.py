@@ -1,5 +1,6 @@
 """Each use of another library's private names still does what it is there for. Ray's is used in test_ray.py too."""
 
+import gc
 import inspect
 import os
 
@@ -17,6 +18,17 @@ from gres_gym import internals
 def test_numba_can_go_without_reference_counts():
     with pytest.raises(Exception, match="NRT"):
         numba.njit(**internals.WITHOUT_REFERENCE_COUNTS)(lambda: [1.0])()
+
+
+def test_numba_compiles_a_function_once_for_all_constants():
+    double = internals.quick_to_compile(numba.njit(lambda x: 2 * x))
+    assert numba.njit(lambda: double(1) + double(2))() == 6
+    assert len(double.signatures) == 1 and gc.isenabled()
+
+
+def test_numba_links_in_a_function_that_has_no_machine_code_of_its_own():
+    double = internals.only_inlined(lambda x: 2 * x)
+    assert numba.njit(lambda x: double(1) + double(x))(0.25) == 2.5
 
 
 def test_a_time_limit_without_a_spec_tells_its_length():
