@@ -30,7 +30,7 @@ def _block_vectors(columns: int) -> int:
     return 4 if columns > 3 * WIDTH else 2 if columns > WIDTH else 1
 
 
-@kernel
+@inlined
 def _pack_layer(layout: np.ndarray, layer: int, parameters: np.ndarray, pool: np.ndarray, place: int) -> None:
     rows, columns = layout[layer, FAN_IN], layout[layer, FAN_OUT]
     first, step, biases = layout[layer, FIRST_ROW], layout[layer, ROW_STEP], layout[layer, STOP] - columns
@@ -53,7 +53,7 @@ def _pack_layer(layout: np.ndarray, layer: int, parameters: np.ndarray, pool: np
             pool[place + columns * padded(rows) + column] = parameters[biases + column] * scale
 
 
-@kernel
+@inlined
 def pack_member(
     layout: np.ndarray,
     members: Any,
