@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gres_gym.algorithms.base import Method as Method
     from gres_gym.algorithms.settings import EpisodeSettings as EpisodeSettings
+    from gres_gym.envs.functional import FunctionalEnv as FunctionalEnv
     from gres_gym.errors import GresError as GresError
     from gres_gym.policy.policy import Policy as Policy
     from gres_gym.population.population import Population as Population
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "EpisodeSettings": "algorithms.settings",
     "Evaluation": "runs.summary",
+    "FunctionalEnv": "envs.functional",
     "GresError": "errors",
     "GroupTurnEnv": "turns.wrapper",
     "Method": "algorithms.base",

@@ -13,8 +13,8 @@ from gres_gym.algorithms.settings import validate
 from gres_gym.envs.classic_control import BY_ENTRY_POINT
 from gres_gym.envs.probe import Traits
 from gres_gym.envs.task import Task
-from gres_gym.kernels import fused
-from gres_gym.kernels.packing import aligned_zeros
+from gres_gym.envs.tracing.dynamics import Dynamics
+from gres_gym.kernels.lanes import LaneEnv
 from gres_gym.policy.architecture import Architecture
 from gres_gym.policy.normaliser import Scaling
 from gres_gym.rollout.batched_lanes import BatchedCollector
@@ -23,52 +23,61 @@ from gres_gym.rollout.pooled import PooledCollector
 from gres_gym.rollout.tensor_env import TensorSimulator
 from gres_gym.rollout.vector_env import VectorEnvSimulator
 from gres_gym.rollout.workers import OneProcess, Setup
+from gres_gym.seeding import START_STATE, uniform
 
 CLASSIC = ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
-def dynamics_of(env_id):
-    return BY_ENTRY_POINT[gym.spec(env_id).entry_point]
+def dynamics_of(env_id, **kwargs):
+    return Dynamics(BY_ENTRY_POINT[gym.spec(env_id).entry_point](**kwargs))
 
 
-def quad(env):
-    state = np.resize(np.append(env.unwrapped.state, [0, 0]), 4)
+def state_of(env):
+    state = np.array(env.unwrapped.state, float)
     if "Pendulum" in env.spec.id:
         state[0] = (state[0] + np.pi) % (2 * np.pi) - np.pi
-    return state.astype(np.float32)
+    return state
 
 
-@pytest.mark.parametrize("env_id", CLASSIC)
-def test_compiled_equations_match_gymnasium_step_by_step(env_id):
-    env, dynamics, endings = gym.make(env_id), dynamics_of(env_id), 0
+@pytest.mark.parametrize(
+    ("env_id", "kwargs"),
+    [
+        *((env_id, {}) for env_id in CLASSIC),
+        ("Pendulum-v1", {"g": 3.0}),
+        ("CartPole-v1", {"sutton_barto_reward": True}),
+        ("MountainCar-v0", {"goal_velocity": 0.03}),
+    ],
+)
+def test_compiled_equations_match_gymnasium_step_by_step(env_id, kwargs):
+    env, dynamics, rows = gym.make(env_id, **kwargs), dynamics_of(env_id, **kwargs), []
     env.action_space.seed(0)
-    lanes, observation = aligned_zeros(fused.FLOAT_ROWS, 16), env.reset(seed=0)[0]
+    observation = env.reset(seed=0)[0]
     for step in range(1500):
         # Pushing along the motion reaches the goals, walls and speed limits, which random play does not.
         low, high = (
             (env.action_space.low, env.action_space.high) if env.action_space.shape else (0, env.action_space.n - 1)
         )
         action = env.action_space.sample() if step % 5 == 0 else high if observation[-1] > 0 else low
-        state = quad(env)
-        lanes[:4], lanes[fused.ACTION] = state[:, None], action
-        fused.advance(dynamics.number, lanes)
-        on_torch = dynamics.step(torch.tensor(state).unbind(), torch.tensor(np.float32(action)).reshape(()))
+        state = state_of(env)
         observation, reward, terminated, truncated, _ = env.step(action)
-        expected = [*observation, reward, terminated]
-        compiled = [*lanes[fused.SEEN :][: len(observation), 0], lanes[fused.REWARD, 0], lanes[fused.TERMINATED, 0]]
-        np.testing.assert_allclose(compiled, expected, rtol=2e-5, atol=2e-5)
-        np.testing.assert_allclose([*dynamics.observe(on_torch[0]), *on_torch[1:]], expected, rtol=2e-5, atol=2e-5)
+        rows.append((state, np.ravel(action), [*observation, reward, terminated]))
         if terminated or truncated:
-            observation, endings = env.reset()[0], endings + terminated
-    assert endings or env_id == "Pendulum-v1"
+            observation = env.reset()[0]
+    (states, actions, expected), ones = map(np.array, zip(*rows, strict=True)), np.ones(len(rows), int)
+    architecture = Architecture(env.observation_space, env.action_space)
+    for compiled in (LaneEnv(dynamics, architecture), TensorSimulator(dynamics, 9, "cpu")):
+        got = compiled.try_steps(states, ones, ones, actions)[:, -expected.shape[1] :]
+        np.testing.assert_allclose(got, expected, rtol=2e-5, atol=2e-5)
+    assert expected[:, -1].any() or env_id == "Pendulum-v1"
 
 
 @pytest.mark.parametrize("env_id", CLASSIC)
 def test_compiled_start_states_have_gymnasiums_distribution(env_id):
-    env = gym.make(env_id)
-    theirs = [(env.reset(seed=seed), quad(env))[1] for seed in range(2000)]
-    ours, quantiles = dynamics_of(env_id).starts(np.arange(2000)), [0, 0.25, 0.5, 0.75, 1]
+    env, dynamics, seeds = gym.make(env_id), dynamics_of(env_id), np.arange(2000)
+    theirs, quantiles = [(env.reset(seed=seed), state_of(env))[1] for seed in range(2000)], [0, 0.25, 0.5, 0.75, 1]
+    rows = TensorSimulator(dynamics, 9, "cpu").try_steps(np.zeros_like(theirs), seeds, 0 * seeds, np.zeros((2000, 1)))
+    ours = rows[:, : dynamics.size]
     assert (
         np.abs(np.quantile(ours, quantiles, 0) - np.quantile(theirs, quantiles, 0)) <= 0.05 * np.ptp(theirs, 0)
     ).all()
@@ -79,9 +88,8 @@ class CompiledStarts(gym.Wrapper):
 
     def reset(self, *, seed=None, options=None):
         self.env.reset(seed=seed)
-        start = dynamics_of("CartPole-v1").starts(np.array([seed or 0]))[0]
-        self.unwrapped.state = start.astype(float)
-        return start, {}
+        self.unwrapped.state = 0.1 * uniform(np.array([seed or 0]), START_STATE, range(4))[0] - 0.05
+        return self.unwrapped.state.astype(np.float32), {}
 
 
 def cart_pole(lane=0):
@@ -216,7 +224,7 @@ def test_torch_and_numba_make_the_same_updates(train, algo, options, device):
     [
         ("Pendulum-v1", {}, "compiled"),
         ("Pendulum-v1", {"env_kwargs": {"max_episode_steps": 30}}, "compiled"),
-        ("Pendulum-v1", {"env_kwargs": {"g": 3.0}}, "gymnasium"),
+        ("Pendulum-v1", {"env_kwargs": {"g": 3.0}}, "compiled"),
         ("Pendulum-v1", {"wrappers": ["ClipReward(-1, 0)"]}, "gymnasium"),
         (lambda: gym.make("Pendulum-v1"), {}, "gymnasium"),
     ],

@@ -2,35 +2,40 @@
 
 Numba vectorises a loop well only when it knows its length, which would mean compiling again for
 each layer width. With this type one cached kernel serves every network. LLVM splits the vectors
-to fit the processor. Operators and methods are spelled as torch spells them, so that the same
-equations run on both; a comparison gives 1 or 0.
+to fit the processor.
 """
 
-import math
 import operator
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-import numba
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from gres_gym.internals import WITHOUT_REFERENCE_COUNTS
+from gres_gym.internals import WITHOUT_REFERENCE_COUNTS, only_inlined, quick_to_compile
 from gres_gym.kernels.cache import cached
 
 # Numba's own annotations omit some options, and count an intrinsic's typing context as an argument.
-njit: Any = numba.njit
 intrinsic: Callable[[Any], Any] = extending.intrinsic
 overload_method: Any = extending.overload_method
 
 WIDTH = 16
 _VECTOR = ir.VectorType(ir.FloatType(), WIDTH)
 
-kernel = cached(nogil=True, error_model="numpy", fastmath={"contract"}, **WITHOUT_REFERENCE_COUNTS)
-inlined = njit(error_model="numpy", fastmath={"contract"}, forceinline=True, **WITHOUT_REFERENCE_COUNTS)
+_OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "no_cfunc_wrapper": True, **WITHOUT_REFERENCE_COUNTS}
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """For Python and other kernels to call."""
+    return quick_to_compile(cached(nogil=True, **_OPTIONS)(function))
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """For kernels alone to call. It is much quicker to compile."""
+    return only_inlined(function, **_OPTIONS)
 
 
 class VectorType(types.Type):
@@ -96,6 +101,34 @@ def peek(_: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def copy(
+    _: Any, count: Any, source: Any, first: Any, step: Any, target: Any, target_first: Any, target_step: Any
+) -> Any:
+    """`count` numbers between two contiguous arrays, by flat indices. As a loop in Numba, it is slow to compile."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        with cgutils.for_range(builder, arguments[0]) as loop:
+            ends = []
+            for kind, (array, start, stride) in ((source, arguments[1:4]), (target, arguments[4:])):
+                data = context.make_array(kind)(context, builder, array).data
+                ends.append(builder.gep(data, [builder.add(start, builder.mul(loop.index, stride))]))
+            builder.store(context.cast(builder, builder.load(ends[0]), source.dtype, target.dtype), ends[1])
+
+    return types.void(types.intp, source, types.intp, types.intp, target, types.intp, types.intp), emit
+
+
+@intrinsic
+def call(_: Any, address: Any, array: Any) -> Any:
+    """Call the C function at an address, with a pointer to an array's data."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(array)(context, builder, arguments[1]).data
+        builder.call(builder.inttoptr(arguments[0], ir.FunctionType(ir.VoidType(), [data.type]).as_pointer()), [data])
+
+    return types.void(types.intp, array), emit
+
+
+@intrinsic
 def zeros(_: Any) -> Any:
     return vector(), lambda context, builder, signature, arguments: _VECTOR(None)
 
@@ -107,11 +140,6 @@ def total(_: Any, value: Any) -> Any:
         return _call(builder, "vector.reduce.fadd", zero.type, [zero, arguments[0]], fastmath=("reassoc",))
 
     return types.float32(vector), emit
-
-
-@intrinsic
-def _floor(_: Any, value: Any) -> Any:
-    return vector(vector), lambda context, builder, signature, values: _call(builder, "floor", _VECTOR, [*values])
 
 
 def _define(function: Any, emit: Callable[[Any, Any, Any], Any]) -> None:
@@ -127,10 +155,6 @@ def _define(function: Any, emit: Callable[[Any, Any, Any], Any]) -> None:
         lower_builtin(function, *operands)(lower)
 
 
-def _comparison(symbol: str) -> Callable[[Any, Any, Any], Any]:
-    return lambda builder, a, b: builder.uitofp(builder.fcmp_ordered(symbol, a, b), _VECTOR)
-
-
 def _choose(symbol: str) -> Callable[[Any, Any, Any], Any]:
     return lambda builder, a, b: builder.select(builder.fcmp_ordered(symbol, a, b), a, b)
 
@@ -139,10 +163,7 @@ _define(operator.add, lambda builder, a, b: builder.fadd(a, b))
 _define(operator.sub, lambda builder, a, b: builder.fsub(a, b))
 _define(operator.mul, lambda builder, a, b: builder.fmul(a, b))
 _define(operator.truediv, lambda builder, a, b: builder.fdiv(a, b))
-_define(operator.gt, _comparison(">"))
-_define(operator.ge, _comparison(">="))
-_define(operator.lt, _comparison("<"))
-# On 1 and 0 these are "or" and "and"; on other numbers, the larger and the smaller.
+# The larger and the smaller.
 _define(operator.or_, _choose(">"))
 _define(operator.and_, _choose("<"))
 
@@ -151,11 +172,6 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
     choose = wraps(function)(lambda *arguments: function)
     overload_method(VectorType, function.__name__, jit_options={"fastmath": {"contract"}})(choose)
     return function
-
-
-@_method
-def floor(x: Any) -> Any:
-    return _floor(x)
 
 
 @_method
@@ -171,17 +187,3 @@ def tanh(x: Any) -> Any:
     above = 1 + q * (0.134437402 + q * (3.57069485e-3 + q * (2.18796483e-5 + q * 1.52091024e-8)))
     below = 1 + q * (0.467770680 + q * (2.61610145e-2 + q * (3.40980937e-4 + q * 8.51384715e-7)))
     return x * above / below
-
-
-@_method
-def sin(x: Any) -> Any:
-    half_turns = _floor(x * (1 / math.pi) + 0.5)
-    odd = half_turns - 2 * _floor(half_turns * 0.5)
-    x = (x - half_turns * math.pi) * (1 - 2 * odd)
-    q = x * x
-    return x * (1 + q * (-0.166666567 + q * (8.33301030e-3 + q * (-1.98062004e-4 + q * 2.59927465e-6))))
-
-
-@_method
-def cos(x: Any) -> Any:
-    return (x + math.pi / 2).sin()

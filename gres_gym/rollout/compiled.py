@@ -1,4 +1,4 @@
-"""The collector for compiled classic control on the CPU: the rollout loop of play.py as one kernel."""
+"""The collector for functional envs on the CPU: the rollout loop of play.py as one kernel."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from gres_gym.envs.classic_control import Dynamics
+from gres_gym.envs.tracing.dynamics import Dynamics
+from gres_gym.errors import UsageError
 from gres_gym.kernels import fused
+from gres_gym.kernels.lanes import LaneEnv
 from gres_gym.kernels.packing import Packing, aligned_zeros, scaling_table
 from gres_gym.kernels.simd import WIDTH
 from gres_gym.policy.architecture import Architecture
@@ -17,15 +19,26 @@ from gres_gym.population.bank import kernel_members
 from gres_gym.rollout.trajectory import Plan, Trajectory, Transitions
 from gres_gym.state import State
 
-_CACHE_BYTES = 36_000  # The weights in play should fit the first-level cache.
 _WORK_FOR_A_THREAD = 8_000_000  # Multiplications that repay waking one.
 _WORK_BETWEEN_CLOCKS = 2_000_000_000  # About a tenth of a second.
 
 
+def fitted(state: State, size: int) -> State:
+    """Saved open episodes, for an env whose state has `size` numbers."""
+    if state and "seeds" not in state:  # Release 0.1.0 had only classic control, with states padded to four numbers.
+        return state | {"seeds": np.arange(len(state["ages"])), "states": state["states"][:, :size]}
+    if state and state["states"].shape[1] != size:
+        raise UsageError(
+            f"the env's state now has {size} numbers where the run had {state['states'].shape[1]}; "
+            "to train on the changed env, start another run with --init"
+        )
+    return state
+
+
 class CompiledCollector:
     def __init__(self, dynamics: Dynamics, horizon: int, architecture: Architecture, threads: int) -> None:
-        self._dynamics, self._horizon, self._architecture = dynamics, horizon, architecture
-        self._packing = Packing(architecture.network)
+        self._horizon, self._architecture, self._state_size = horizon, architecture, dynamics.size
+        self._packing, self._env = Packing(architecture.network), LaneEnv(dynamics, architecture)
         self._threads, self._pool = threads, ThreadPoolExecutor(max(threads - 1, 1))
         self._workspaces: dict[tuple[int, int, bool], tuple[np.ndarray, ...]] = {}
         self._open: State = {}
@@ -34,31 +47,28 @@ class CompiledCollector:
 
     def _workspace(self, thread: int, group_size: int, records: bool) -> tuple[np.ndarray, ...]:
         if (thread, group_size, records) not in self._workspaces:
-            packing, architecture = self._packing, self._architecture
-            count = min(max(round(_CACHE_BYTES / (4 * packing.member_size)), 1), WIDTH)
-            lanes = aligned_zeros(fused.FLOAT_ROWS, WIDTH)
+            packing, architecture, count = self._packing, self._architecture, self._env.count
             self._workspaces[thread, group_size, records] = (
                 aligned_zeros((count * group_size + 1) * packing.member_size),
                 packing.scratch(),
                 np.zeros((count * group_size, len(packing.layout)), np.int64),
                 np.zeros(count, np.int64),
-                *aligned_zeros(2, count, packing.width),
+                aligned_zeros(count, packing.width),
                 np.zeros((count, architecture.network.state_size), np.float32),
                 np.zeros((count, architecture.actions.outputs), np.float32),
                 np.zeros((count * records, sum(architecture.network.widths)), np.float32),
-                lanes[fused.ACTION].reshape(WIDTH, 1),
-                lanes,
                 np.zeros((fused.INTEGER_ROWS, count), np.int64),
-                np.zeros(count),
+                *self._env.memory(),
             )
         return self._workspaces[thread, group_size, records]
 
     def collect(self, plan: Plan, scaling: Scaling, limit: int, seconds: float = math.inf) -> Trajectory:
         deadline, architecture, seeds = perf_counter() + seconds, self._architecture, plan.seeds.ravel()
         jobs, trajectory = len(seeds), Trajectory.blank(architecture, plan)
-        starts = self._dynamics.starts(seeds[:, None] + np.arange(limit + 1 if plan.rounds else 1))
+        self._env.scaling[:] = scaling_table(scaling)
         carried = {
-            "states": starts[:, 0].copy(),
+            "states": np.zeros((jobs, self._state_size)),
+            "seeds": seeds.astype(np.int64),
             "ages": np.zeros(jobs, np.int64),
             "recurrent": trajectory.recurrent.reshape(jobs, architecture.network.state_size),
         }
@@ -74,10 +84,10 @@ class CompiledCollector:
         order, turn_length = plan.turns(limit)
         totals = (x.reshape(jobs, -1) for x in (trajectory.scores, trajectory.steps, trajectory.moments))
         arguments = (
-            self._dynamics.number,
-            (self._packing.layout, architecture.actions.slots, scaling_table(scaling)),
+            (self._env.reset.address, self._env.step.address),
+            (self._packing.layout, architecture.actions.slots),
             kernel_members(plan.population),
-            (np.ascontiguousarray(order.reshape(jobs, -1)), turn_length, limit, self._horizon, bias, starts),
+            (np.ascontiguousarray(order.reshape(jobs, -1)), turn_length, limit, self._horizon, bias, seeds),
             tuple(carried.values()),
             (*totals, trajectory.terminated.ravel(), trajectory.truncated.ravel()),
             (
@@ -85,7 +95,7 @@ class CompiledCollector:
                 record.next_observations, record.rewards, ends,
             ),
         )  # fmt: skip
-        step_work = self._packing.member_size + 500
+        step_work = self._packing.member_size + self._env.work
         threads = max(1, min(self._threads, self._last_steps * step_work // _WORK_FOR_A_THREAD))
         workspaces = [self._workspace(n, plan.population.group_size, bool(plan.rounds)) for n in range(threads)]
         stride = jobs if seconds == math.inf else threads * max(WIDTH, _WORK_BETWEEN_CLOCKS // (limit * step_work + 1))
@@ -113,7 +123,7 @@ class CompiledCollector:
         return {key: values.copy() for key, values in self._open.items()}
 
     def restore(self, state: State) -> int:
-        self._open = state
+        self._open = fitted(state, self._state_size)
         return 0
 
     def close(self) -> None:

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from gres_gym.envs.classic_control import BY_ENTRY_POINT, Dynamics
 from gres_gym.envs.task import Task
+from gres_gym.envs.tracing.dynamics import Dynamics
 from gres_gym.errors import UsageError
 from gres_gym.policy.architecture import Architecture
 from gres_gym.policy.network import MLP
+from gres_gym.rollout.agreement import checked_dynamics, compilable_env
 from gres_gym.rollout.batched_lanes import BatchedCollector
 from gres_gym.rollout.compiled import CompiledCollector
 from gres_gym.rollout.pooled import TORCH_BATCH, TRAINING_LANES, PooledCollector
@@ -43,6 +44,8 @@ class Placement(NamedTuple):
     workers: int = 1
     trains_in_pool: bool = False
     """If not, the worker pool serves only evaluation, in this process and on the CPU."""
+    dynamics: Dynamics | None = None
+    """The traced env, for the compiled back end."""
 
 
 def available_cores(physical: bool = False) -> int:
@@ -50,16 +53,6 @@ def available_cores(physical: bool = False) -> int:
     from loky import cpu_count
 
     return cpu_count(only_physical_cores=physical)
-
-
-def compiled_dynamics(task: Task) -> Dynamics | None:
-    """The task's compiled version, if that is the very env that was asked for."""
-    spec, make = task.spec, task.make_training
-    if spec is None or not isinstance(spec.entry_point, str):
-        return None
-    is_wrapped = spec.additional_wrappers or make.wrappers or make.train_wrappers
-    changed = spec.kwargs or is_wrapped or make.kwargs.keys() - {"max_episode_steps"}
-    return None if changed else BY_ENTRY_POINT.get(spec.entry_point)
 
 
 def choose_device(asked: str, worthwhile: bool) -> str | None:
@@ -77,14 +70,14 @@ def place(resources: Resources, task: Task, architecture: Architecture, settings
     if task.lanes and (backend in ("compiled", "ray") or (resources.workers or 1) > 1):
         kind = "a vector env" if task.vector else "an env that exists as one instance only"
         raise UsageError(f"{kind} stays in this process; leave backend and workers unset")
-    dynamics = compiled_dynamics(task)
-    if backend == "compiled" and not dynamics:
+    functional = compilable_env(task) if backend in ("auto", "compiled") else None
+    if backend == "compiled" and not functional:
         raise UsageError(
-            f"{task.name} as given has no compiled version: there are five, the classic control ids with no "
-            "wrappers and no kwargs but max_episode_steps; use backend=auto"
+            f"{task.name} as given has no compiled version: that takes a FunctionalEnv or a classic control id, "
+            "without wrappers, action masks or a step or reset of its own; use backend=auto"
         )
     is_mlp = isinstance(architecture.network, MLP)
-    compiled = backend == "compiled" or (backend == "auto" and dynamics is not None and is_mlp)
+    compiled = backend == "compiled" or (backend == "auto" and functional is not None and is_mlp)
     lanes = task.lanes or (groups if compiled else min(groups, TRAINING_LANES))
     convolves = architecture.kind == "cnn" and architecture.observations.size > 10_000
     device = choose_device(resources.device, lanes * architecture.size > _WEIGHTS_FOR_A_GPU or convolves)
@@ -92,8 +85,9 @@ def place(resources: Resources, task: Task, architecture: Architecture, settings
         device = "cpu"
     if task.vector:
         return Placement("vector", task.vector_device or device)
-    if compiled:
-        return Placement("compiled", device, 1 if device else resources.workers or available_cores())
+    if compiled and functional:
+        threads = 1 if device else resources.workers or available_cores()
+        return Placement("compiled", device, threads, dynamics=checked_dynamics(functional, task, architecture, device))
     workers = _pool_size(resources, task, architecture, settings, device)
     return Placement("ray" if backend == "ray" else "gymnasium", device, workers, trains_in_pool=True)
 
@@ -138,7 +132,7 @@ def training_collector(task: Task, architecture: Architecture, placement: Placem
     if task.vector:
         simulator = VectorEnvSimulator(task.training_vector, task.vector_device, architecture, task.traits)
         return BatchedCollector(simulator, architecture, placement.device)
-    if placement.backend == "compiled" and (dynamics := compiled_dynamics(task)):
+    if dynamics := placement.dynamics:
         if not placement.device:
             return CompiledCollector(dynamics, task.horizon, architecture, placement.workers)
         from gres_gym.rollout.tensor_env import TensorSimulator

@@ -1,0 +1,1 @@
+"""From the plain Python of a functional env to arithmetic without branches, which many lanes can run at once."""
