@@ -33,6 +33,9 @@ def check_evolution_memory(
         "a generation's results (population, episodes)": episodes * (64 * settings.group_size + 48 * features),
         **method.step_memory_needed(settings, Problem(architecture, task.horizon)),
     }
+    if placement.dynamics:  # On torch, a step also holds what it has computed so far.
+        copies = 8 if device else 2
+        on_learner["the env's states (population, episodes)"] = 8 * copies * episodes * placement.dynamics.size
     on_host: dict[str, float] = {}
     if is_compiled and not device and settings.action_noise:
         on_host["action noise (population, episodes)"] = 40 * steps * architecture.actions.outputs
