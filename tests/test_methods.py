@@ -215,6 +215,7 @@ def test_gres_solves_the_papers_classic_tasks(train, env, threshold, layering, r
         "gres",
         env,
         preset=True,
+        seed=1,
         layering=layering,
         recombination=recombination,
         eval_episodes=50,
