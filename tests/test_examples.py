@@ -11,7 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-LEAST_RETURN = {"mujoco_batch": 38, "custom_env": 75, "tensor_vector_env": 26}
+LEAST_RETURN = {"compiled_env": -1100, "mujoco_batch": 38, "custom_env": 75, "tensor_vector_env": 26}
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)

@@ -1,4 +1,4 @@
-"""OpenAI-ES in evosax on a gymnax env, whole generations inside one jitted scan. Prints steps/s.
+"""OpenAI-ES in evosax on an env in JAX, whole generations inside one jitted scan. Prints steps/s.
 
 Usage: evosax_peer.py ENV WIDTH POPULATION SECONDS
 
@@ -15,12 +15,13 @@ import jax
 import jax.numpy as jnp
 import optax
 from evosax.algorithms import Open_ES
+from functional_envs_jax import ENVS
 
 env_id, width, population, seconds = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4])
-env, env_params = gymnax.make(env_id)
+env, env_params = (ENVS[env_id],) * 2 if env_id in ENVS else gymnax.make(env_id)
 actions = env.action_space(env_params)
 discrete = hasattr(actions, "n")
-sizes = [env.observation_space(env_params).shape[0], width, width, actions.n if discrete else 1]
+sizes = [env.observation_space(env_params).shape[0], width, width, actions.n if discrete else actions.shape[0]]
 horizon = int(env_params.max_steps_in_episode)
 solution = [(jnp.zeros((rows, columns)), jnp.zeros(columns)) for rows, columns in pairwise(sizes)]
 strategy = Open_ES(population, solution, optimizer=optax.adam(0.03), std_schedule=optax.constant_schedule(0.1))
@@ -29,16 +30,18 @@ generations = max(1, 2048 // population)
 
 
 def episode_return(layers, key):
-    def step(carry, _):
+    def step(carry, own_key):
         x, state, alive, total = carry
         for weights, bias in layers[:-1]:
             x = jnp.tanh(x @ weights + bias)
         x = x @ layers[-1][0] + layers[-1][1]
-        observation, state, reward, done, _ = env.step_env(key, state, x.argmax() if discrete else x, env_params)
+        action, step_key = x.argmax() if discrete else x, key if own_key is None else own_key
+        observation, state, reward, done, _ = env.step_env(step_key, state, action, env_params)
         return (observation, state, alive & ~done, total + alive * reward.sum()), None
 
     start = (*env.reset_env(key, env_params), jnp.array(True), jnp.zeros(()))
-    return jax.lax.scan(step, start, length=horizon)[0][3]
+    keys = jax.random.split(key, horizon) if env_id in ENVS else None  # gymnax's classic control draws nothing.
+    return jax.lax.scan(step, start, keys, length=horizon)[0][3]
 
 
 def generation(state, key):
