@@ -307,6 +307,11 @@ def test_cheap_noisy_episodes_are_repeated_until_they_can_rank():
     assert run.standard_error == pytest.approx(run.std_return / 999**0.5)
 
 
+def test_a_long_run_of_cheap_steps_does_not_buy_more_evaluation():
+    run = gres_gym.train("gres", "Pendulum-v1")
+    assert (run.steps > 5_000_000, run.eval_steps < 50_000) == (True, True)
+
+
 class Slow(Echo):
     def step(self, action):
         time.sleep(0.001)

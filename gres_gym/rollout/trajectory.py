@@ -152,7 +152,10 @@ class Trajectory(_Arrays):
     def to(self, device: str | None) -> "Trajectory":
         if device is None and isinstance(self.scores, np.ndarray):
             return self
-        return replace(super().to(device), transitions=self.transitions and self.transitions.to(device))
+        idle_steps = self.idle_steps if device else int(self.idle_steps)
+        return replace(
+            super().to(device), transitions=self.transitions and self.transitions.to(device), idle_steps=idle_steps
+        )
 
     def failed(self) -> Array:
         """Which episodes met a NaN reward, or an observation that is not finite."""

@@ -126,7 +126,8 @@ class Selector(Stateful):
         returns = self._returns(policy, seeds[: self._episodes])
         is_noisy = mean_and_error(returns)[1] > 0 or self._has_met_ruin
         if may_add and is_noisy and not self._settings.validation_episodes:
-            share = VALIDATION_SHARE * self._settings.decay_steps / 12
+            # Training steps may be far cheaper than these, as on a compiled env, so the share alone is no bound.
+            share = min(VALIDATION_SHARE * self._settings.decay_steps / 12, CHEAP_STEPS / 5)
             count = min(int(len(returns) * share / (self.evaluator.steps - before)), _MOST_EPISODES)
             if count >= 2 * len(returns):
                 returns = np.append(returns, self._returns(policy, seeds[len(returns) : count]))
@@ -185,9 +186,10 @@ class Selector(Stateful):
 
     def _race(self, policies: list[Policy], steps: int, guards_start: bool) -> np.ndarray:
         """Each policy's returns on the same episodes, doubled until one policy leads clearly or they cost too much."""
-        budget, count = 0.0 if self._settings.validation_episodes else VALIDATION_SHARE * steps / 3, self._episodes
+        budget = 0.0 if self._settings.validation_episodes else min(VALIDATION_SHARE * steps / 3, CHEAP_STEPS)
+        count = self._episodes
         if guards_start:
-            budget = max(min(steps, 10 * CHEAP_STEPS), VALIDATION_SHARE * steps, CHEAP_STEPS)
+            budget = min(max(steps, CHEAP_STEPS), 10 * CHEAP_STEPS)
             length = self._episode_length or self.evaluator.task.horizon
             count = min(max(int(budget / (len(policies) * length)), 1), 3 * _USUAL_EPISODES)
         seeds = episode_seeds(VALIDATION, (self._config.seed, steps), max(count, _MOST_EPISODES))
