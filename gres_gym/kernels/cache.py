@@ -19,7 +19,10 @@ import platformdirs
 def cache_folder() -> Path | None:
     """None where nothing can be written. Kernels are then compiled in each process."""
     package, digest = Path(__file__).parents[1], hashlib.sha256()
-    for path in sorted(path for part in ("kernels", "envs", "spaces") for path in (package / part).rglob("*.py")):
+    # The kernels, and all that they may import.
+    for path in sorted(
+        path for part in ("", "kernels/", "spaces/", "envs/**/") for path in package.glob(f"{part}*.py")
+    ):
         digest.update(path.read_bytes())
     try:
         root = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("gres-gym", appauthor=False)
