@@ -1,4 +1,4 @@
-"""The policy bank beside one torch model at a time: speed, and the recurrent of layered members."""
+"""The policy bank beside one torch model at a time: speed, and the memory of layered members."""
 
 import time
 import tracemalloc
@@ -84,6 +84,6 @@ def peak_bytes(layering: bool, population: int = 256) -> int:
     )
     bank.load(members, Scaling.identity(256))
     members.combine(np.ones(population))
-    peak = tracemalloc.get_traced_memory()[1] + members.table_values().nbytes
+    peak = tracemalloc.get_traced_memory()[1] + members.perturbation.table_values(members.parent).nbytes
     tracemalloc.stop()
     return peak

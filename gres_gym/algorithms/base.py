@@ -6,11 +6,12 @@ import numpy as np
 
 from gres_gym.algorithms.arithmetic import centred_ranks, made_finite, orthogonalised
 from gres_gym.algorithms.settings import EpisodeSettings
-from gres_gym.arrays import Array, like, namespace
+from gres_gym.arrays import Array, like, namespace, to_numpy
 from gres_gym.errors import UsageError
 from gres_gym.policy.architecture import Architecture
 from gres_gym.policy.normaliser import Scaling
-from gres_gym.population.population import NOISE_OFFSETS, Population
+from gres_gym.population.perturbation import NOISE_OFFSETS, Dense, noise_rows, normal_table
+from gres_gym.population.population import Population
 from gres_gym.rollout.trajectory import Plan, Trajectory
 from gres_gym.seeding import SEED_RANGE, TRAINING
 from gres_gym.state import Stateful
@@ -98,7 +99,7 @@ class Method(Stateful):
     def normal_rows(self, rng: np.random.Generator) -> np.ndarray:
         """Standard normal directions, one a row; orthogonal if the settings say so."""
         offsets = rng.choice(NOISE_OFFSETS, self.directions, replace=False)
-        rows = self._population(1.0, self.seed, offsets).to(None).slices(offsets, 0, len(self.parent))
+        rows = noise_rows(normal_table(self.seed, to_numpy(self.parent)), offsets, len(self.parent))
         return orthogonalised(rows) if getattr(self.settings, "orthogonal", False) else rows
 
     def along(self, directions: np.ndarray, sigma: Array = 1.0) -> Population:
@@ -116,7 +117,7 @@ class Method(Stateful):
         signs = np.ones(offsets.shape, np.float32)
         if mirrored:
             signs[1::2] = -1
-        return Population(self.parent, sigma, table, offsets, signs, mirrored)
+        return Population(self.parent, sigma, Dense(table, offsets, signs), mirrored)
 
     # Fitness shaping. By rank alone, a small risk of −inf would pass as worth taking.
 

@@ -54,7 +54,7 @@ class FiniteDifferences(GradientAscent):
     def sample(self, rng: np.random.Generator) -> Population:
         population = super().sample(rng)
         if self.settings.estimator == "forward":
-            population.signs[0] = 0  # The first group is the parent itself.
+            population.perturbation.signs[0] = 0  # The first group is the parent itself.
         return population
 
     def estimate(self, population: Population, fitness: Array) -> Array:

@@ -9,6 +9,7 @@ from gres_gym.algorithms.arithmetic import elite_weights
 from gres_gym.algorithms.es import ES, ESSettings
 from gres_gym.algorithms.settings import Count, EliteShare
 from gres_gym.arrays import Array, like, namespace
+from gres_gym.population.perturbation import OneLayer
 from gres_gym.population.population import Population
 
 
@@ -38,7 +39,8 @@ class Gres(ES):
         bounds = self.problem.architecture.network.bounds if self.problem else (0, len(self.parent))
         # Dealing layers out in turn, on from the last generation, reaches all of them at any group size.
         dealt = (np.arange(self.directions) + self.generation * self.directions) % (len(bounds) - 1)
-        return replace(population, layers=dealt.reshape(-1, population.group_size).repeat(2, axis=0), bounds=bounds)
+        dense, layers = population.perturbation, dealt.reshape(-1, population.group_size).repeat(2, axis=0)
+        return replace(population, perturbation=OneLayer(dense.table, dense.offsets, dense.signs, layers, bounds))
 
     def update(self, population: Population, fitness: Array) -> None:
         by_gradient = self.settings.recombination == "gradient"
@@ -48,12 +50,12 @@ class Gres(ES):
                 return self.ranks(fitness, members)
             return elite_weights(self.for_selection(fitness)[members], self.settings.elite_share)
 
-        if population.layers is None:
+        if not self.settings.layering:
             weights = shape(slice(None))
         else:  # A layer's members compete only with each other.
-            weights = namespace(fitness).zeros_like(fitness)
-            for layer in np.unique(population.layers):
-                own = like(fitness, np.flatnonzero(population.layers == layer))
+            weights, layers = namespace(fitness).zeros_like(fitness), population.perturbation.perturbed_layers()
+            for layer in np.unique(layers):
+                own = like(fitness, np.flatnonzero(layers == layer))
                 weights[own] = shape(own)
         if by_gradient:
             self.ascend(population.combine(weights))

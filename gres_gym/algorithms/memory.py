@@ -6,7 +6,7 @@ from gres_gym.algorithms.base import Method, Problem
 from gres_gym.envs.task import Task
 from gres_gym.memory import check_memory
 from gres_gym.policy.architecture import Architecture
-from gres_gym.population.population import NOISE_OFFSETS
+from gres_gym.population.perturbation import NOISE_OFFSETS
 from gres_gym.rollout.placement import Placement
 from gres_gym.rollout.pooled import NUMBA_BATCH
 

@@ -50,7 +50,7 @@ class PGPE(Method):
             is_lost, step = bool(xp.all(self._is_ruined)), self.velocity * (self.rate / settings.learning_rate)
             self.parent, self.velocity = self.parent - is_lost * step, self.velocity * 0
         plus, minus = population.pairs(xp.astype(self.ranks(fitness), xp.float32))
-        noise = population.slices(population.offsets[::2].ravel(), 0, len(self.parent))
+        noise = population.pair_noise()
         gradient = self.sigma * ((plus - minus) @ noise)
         # Centred ranks add up to zero, so the baseline and the −1 of (ε² − 1) drop out.
         growth = settings.sigma_rate * ((plus + minus) @ (noise * noise)) / len(population)

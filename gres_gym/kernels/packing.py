@@ -38,8 +38,14 @@ class Packing:
         self.layout = np.array(table, dtype=np.int64)
         self.layer_sizes = self.layout[:, mlp.PACKED_SIZE]
         self.member_size = int(self.layer_sizes.sum())
+        self._room = np.append(self.layer_sizes, [0, 0])  # NO_LAYER and EVERY_LAYER index from the end.
+        self._room[mlp.EVERY_LAYER] = self.member_size
         self.width = padded(max(rows for rows, _ in network.shapes))
         self._parameters, self._outputs = network.bounds[-1], network.outputs
+
+    def room_for(self, layers: np.ndarray) -> int:
+        """The numbers that members store, given the layer that each perturbs."""
+        return int(self._room[layers].sum())
 
     def scratch(self) -> np.ndarray:
         """Room for one member's parameters, and for a vector load that starts at the last of them."""

@@ -13,6 +13,7 @@ from torch import nn
 
 from gres_gym.arrays import Array, to_numpy
 from gres_gym.errors import UsageError
+from gres_gym.policy.network import Apply, affine
 from gres_gym.state import State
 
 
@@ -110,7 +111,9 @@ class ModuleNetwork:
         named = {name: x.reshape(shape) for (name, shape), x in zip(self._evolved.items(), pieces, strict=True)}
         return torch.func.functional_call(self._module, named, (inputs.reshape(-1, *self._input_shape),))
 
-    def forward(self, parameters: Array, inputs: Array, recurrent: Array) -> tuple[list[Array], Array]:
+    def forward(
+        self, parameters: Array, inputs: Array, recurrent: Array, apply: Apply = affine
+    ) -> tuple[list[Array], Array]:
         if self._units.device != inputs.device:
             self._module, self._units = self._module.to(inputs.device), self._units.to(inputs.device)
         if parameters.ndim == 1:

@@ -1,5 +1,6 @@
 """The networks that a flat parameter vector can stand for."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -9,6 +10,15 @@ import numpy as np
 
 from gres_gym.arrays import Array, like, namespace
 from gres_gym.state import State
+
+Apply = Callable[[int, Array, Array], Array]
+"""From a layer's number, its matrix and its inputs to its sums, before they are scaled."""
+
+
+def affine(layer: int, matrix: Array, inputs: Array) -> Array:
+    total = inputs @ matrix[..., :-1, :]
+    total += matrix[..., -1:, :]
+    return total
 
 
 class Network(Protocol):
@@ -36,10 +46,13 @@ class Network(Protocol):
 
     def restore_constants(self, constants: State) -> None: ...
 
-    def forward(self, parameters: Array, inputs: Array, recurrent: Array) -> tuple[list[Array], Array]:
+    def forward(
+        self, parameters: Array, inputs: Array, recurrent: Array, apply: Apply = affine
+    ) -> tuple[list[Array], Array]:
         """Each layer's values, the outputs last, and the next recurrent state.
 
-        There is one parameter vector for all rows of the batch, or one a row.
+        There is one parameter vector for all rows of the batch, or one a row. A perturbation that is not
+        in the parameters comes in through `apply`, which only an MLP calls.
         """
 
 
@@ -116,7 +129,7 @@ class MLP:
             for (rows, columns), (start, stop) in zip(self.shapes, pairwise(self.bounds), strict=True)
         ]
 
-    def activations(self, parameters: Array, inputs: Array, recurrent: Array) -> list[Array]:
+    def activations(self, parameters: Array, inputs: Array, recurrent: Array, apply: Apply = affine) -> list[Array]:
         """What enters each layer, then the outputs.
 
         `inputs` is (..., rows, features) and `parameters` (..., size): each vector serves its own rows.
@@ -124,18 +137,19 @@ class MLP:
         xp = namespace(inputs)
         values = [xp.concat([inputs, recurrent], axis=-1) if self.recurrent else inputs]
         for layer, matrix in enumerate(self.matrices(parameters)):
-            total = values[-1] @ matrix[..., :-1, :]
-            total += matrix[..., -1:, :]
+            total = apply(layer, matrix, values[-1])
             total *= matrix.shape[-2] ** -0.5
             if layer < len(self.hidden):
                 total = xp.tanh(total) if self.activation == "tanh" else total.clip(0, None)
             values.append(total)
         return values
 
-    def forward(self, parameters: Array, inputs: Array, recurrent: Array) -> tuple[list[Array], Array]:
+    def forward(
+        self, parameters: Array, inputs: Array, recurrent: Array, apply: Apply = affine
+    ) -> tuple[list[Array], Array]:
         values: list[Any]
         if parameters.ndim == 1:
-            values = self.activations(parameters, inputs, recurrent)
+            values = self.activations(parameters, inputs, recurrent, apply)
         else:
-            values = [x[:, 0] for x in self.activations(parameters, inputs[:, None], recurrent[:, None])]
+            values = [x[:, 0] for x in self.activations(parameters, inputs[:, None], recurrent[:, None], apply)]
         return values[1:], values[1] if self.recurrent else recurrent

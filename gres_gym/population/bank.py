@@ -14,7 +14,7 @@ from gres_gym.population.population import Population
 
 class Bank(Protocol):
     def load(self, population: Population, scaling: Scaling) -> None:
-        """Build the weights of all members of `population`."""
+        """Get ready to run any member of `population`."""
 
     def act(
         self,
@@ -44,12 +44,11 @@ def make_bank(architecture: Architecture, device: str | None = None) -> Bank:
 def kernel_members(population: Population) -> tuple[np.ndarray, ...]:
     """A population as the plain arrays that the kernels take."""
     population = population.to(None)
-    centres = population.parent[None] if population.centres is None else population.centres
+    perturbation, centres = population.perturbation, np.ascontiguousarray(np.atleast_2d(population.centre), np.float32)
     sigma = np.empty(centres.shape[1], np.float32)
     sigma[:] = population.sigma
-    layers = np.full(population.offsets.shape, mlp.EVERY_LAYER) if population.layers is None else population.layers
-    centres = np.ascontiguousarray(centres, np.float32)
-    return centres, sigma, population.table_values(), population.offsets, population.signs, layers
+    table = perturbation.table_values(population.parent)
+    return centres, sigma, table, perturbation.offsets, perturbation.signs, perturbation.perturbed_layers()
 
 
 class NumbaBank:
@@ -63,15 +62,13 @@ class NumbaBank:
         self.pool = aligned_zeros(0)
 
     def load(self, population: Population, scaling: Scaling) -> None:
-        packing, layers = self._packing, population.layers
-        own = (
-            len(population) * packing.member_size if layers is None else packing.layer_sizes[layers[layers >= 0]].sum()
-        )
+        packing, members = self._packing, kernel_members(population)
+        own = packing.room_for(members[-1])
         if len(self.pool) < packing.member_size + own:
             self.pool = aligned_zeros(packing.member_size + own)
         self._places = np.empty((len(population), len(packing.layout)), np.int64)
         self._scaling = scaling_table(scaling)
-        mlp.pack_all(packing.layout, kernel_members(population), self._scratch, self.pool, self._places)
+        mlp.pack_all(packing.layout, members, self._scratch, self.pool, self._places)
 
     def act(
         self,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from importlib.util import find_spec
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from gres_gym.arrays import Array, like
 from gres_gym.policy.architecture import Architecture
 from gres_gym.policy.network import MLP
 from gres_gym.policy.normaliser import Scaling
+from gres_gym.population.perturbation import LaneWeights
 from gres_gym.population.population import Population
 
 
@@ -35,41 +35,14 @@ class TorchBank:
 
     def load(self, population: Population, scaling: Scaling) -> None:
         population = population.to(self._device)
-        self._parent, self._layers = population.parent, population.layers
+        self._parent, self._perturbation = population.parent, population.perturbation
         self._scaling = Scaling(like(self._parent, scaling.mean), like(self._parent, scaling.scale), scaling.limit)
         self._acting = np.zeros(0, np.int64)
-        if population.layers is None:
-            self.weights = [population.vectors()]
-            return
-        # One block a layer, with a row for each member that perturbs it.
-        self.weights, self._bounds = [], population.bounds
-        sigma = torch.as_tensor(population.sigma, device=self._device).expand(len(self._parent))
-        for layer, (start, stop) in enumerate(pairwise(population.bounds)):
-            own = population.layers == layer
-            noise = population.slices(population.offsets[own], start, stop)
-            signs = like(noise, population.signs[own])[:, None]
-            self.weights.append(self._parent[start:stop] + sigma[start:stop] * signs * noise)
+        self.weights = self._perturbation.build(self._parent, population.centre, population.sigma)
 
-    def _gather(self, acting: np.ndarray) -> torch.Tensor:
-        """The parameters that act in each lane. Gathered only when a turn passes."""
-        if self._layers is None:
-            in_order = np.array_equal(acting, np.arange(len(self.weights[0])))
-            return self.weights[0] if in_order else self.weights[0][self._upload(acting)]
-        if not self.weights:
-            return self._parent
-        weights, layers = self._parent.repeat(len(acting), 1), self._layers.ravel()
-        for layer, (start, stop) in enumerate(pairwise(self._bounds)):
-            lanes = np.flatnonzero(layers[acting] == layer)
-            rows = np.cumsum(layers == layer)[acting[lanes]] - 1
-            weights[self._upload(lanes), start:stop] = self.weights[layer][self._upload(rows)]
-        return weights
-
-    def _upload(self, values: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(values).to(self._device, non_blocking=True)
-
-    def _forward(self, parameters: Array, observations: Array, recurrent: Array, bias: Array | None) -> Any:
+    def _forward(self, weights: LaneWeights, observations: Array, recurrent: Array, bias: Array | None) -> Any:
         inputs = self._scaling.apply(observations).nan_to_num(-self._scaling.limit)
-        layers, recurrent = self._architecture.network.forward(parameters, inputs, recurrent)
+        layers, recurrent = self._architecture.network.forward(weights.parameters, inputs, recurrent, weights.apply)
         outputs = layers[-1].nan_to_num(0.0) if bias is None else layers[-1].nan_to_num(0.0) + bias
         return self._architecture.actions.decide(outputs, self._slots), recurrent, layers
 
@@ -82,10 +55,11 @@ class TorchBank:
         bias: Array | None = None,
         activations: Array | None = None,
     ) -> Array:
-        if not np.array_equal(acting, self._acting):
-            self._acting, self._weights_at = acting.copy(), self._gather(np.maximum(acting, 0))
+        if not np.array_equal(acting, self._acting):  # A turn has passed.
+            self._acting = acting.copy()
+            self._in_lanes = self._perturbation.in_lanes(self._parent, self.weights, np.maximum(acting, 0))
         inputs = (None if x is None else like(self._parent, x) for x in (observations, recurrent, bias))
-        actions, following, layers = self._decide(self._weights_at, *inputs)
+        actions, following, layers = self._decide(self._in_lanes, *inputs)
         if recurrent.shape[1]:
             recurrent[...] = like(recurrent, following)
         if activations is not None:
