@@ -87,6 +87,6 @@ class Policy:
 
         architecture = self.architecture
         with _MODULE_LOCK, torch.no_grad():
-            arrays = (torch.tensor(x) for x in (self.parameters, self.scaling.apply(flat), recurrent))
-            outputs = architecture.network.forward(*arrays)[0][-1].nan_to_num(0.0).numpy()
+            parameters, inputs, state = map(torch.tensor, (self.parameters, self.scaling.apply(flat), recurrent))
+            outputs = architecture.network.forward(parameters, inputs, state)[0][-1].nan_to_num(0.0).numpy()
         return architecture.actions.decide(outputs + bias, architecture.actions.slots)
