@@ -35,7 +35,7 @@ def like(reference: Array, values: Array) -> Array:
     """`values` as the kind of array that `reference` is, on its device. The dtype is kept."""
     if isinstance(reference, np.ndarray):
         return to_numpy(values)
-    return namespace(reference).asarray(values, device=reference.device)
+    return on_device(values, reference.device)
 
 
 def zeros(shape: tuple[int, ...], dtype: str, device: str | None) -> Array:
@@ -47,10 +47,11 @@ def zeros(shape: tuple[int, ...], dtype: str, device: str | None) -> Array:
     return torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
 
 
-def on_device(values: Array, device: str | None) -> Array:
+def on_device(values: Array, device: Any) -> Array:
     """`values` as a tensor on a torch device, or as a NumPy array where `device` is None."""
     if device is None:
         return to_numpy(values)
     import torch
 
-    return torch.as_tensor(values, device=device)
+    # A blocking upload waits for all the device's work. A download has to, or the host would read too early.
+    return torch.as_tensor(values).to(device, non_blocking=str(device) != "cpu")
