@@ -12,6 +12,7 @@ from gres_gym.algorithms.gres import Gres
 from gres_gym.algorithms.settings import validate
 from gres_gym.policy.architecture import Architecture
 from gres_gym.policy.normaliser import Normaliser, Scaling
+from gres_gym.population import torch_bank
 from gres_gym.population.bank import make_bank
 from gres_gym.spaces.observations import ObservationCodec
 
@@ -109,6 +110,31 @@ def test_noise_is_standard_normal_mirrored_and_rebuilt_from_the_seed(layering):
     ).all()
     weights = np.random.default_rng(0).random(60)
     np.testing.assert_allclose(population.combine(weights), weights @ population.noise(), atol=1e-4)
+
+
+def test_the_tenth_function_is_compiled_as_the_first_was(monkeypatch):
+    graphs, compile_with = [], torch.compile
+
+    def backend(graph, examples):
+        graphs.append(examples)
+        return graph
+
+    monkeypatch.setattr(torch_bank, "can_compile", lambda device: True)
+    monkeypatch.setattr(torch, "compile", lambda function: compile_with(function, backend=backend))
+    for size in range(2, 12):
+        assert torch_bank.fuse(lambda x: x + 1, "cpu")(torch.zeros(size)).sum() == size
+    assert [[x.shape for x in examples] for examples in graphs] == [[(size,)] for size in range(2, 12)]
+
+
+def test_a_gpu_whose_compiler_fails_runs_uncompiled(monkeypatch, caplog):
+    def broken(*arguments):
+        raise RuntimeError("no C compiler")
+
+    monkeypatch.setattr(torch_bank, "can_compile", lambda device: True)
+    monkeypatch.setattr(torch, "compile", lambda function: broken)
+    fused = torch_bank.fuse(lambda x: x + 1, "cuda")
+    assert (fused(1), fused(2)) == (2, 3)
+    assert caplog.text.count("no C compiler") == 1
 
 
 def test_the_normaliser_matches_numpy():

@@ -1,7 +1,9 @@
 """The policy bank in torch: MLPs on CUDA, and convolutional networks and users' modules anywhere."""
 
+import logging
 from collections.abc import Callable
 from importlib.util import find_spec
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from gres_gym.policy.normaliser import Scaling
 from gres_gym.population.perturbation import LaneWeights
 from gres_gym.population.population import Population
 
+_FUSED = count()
+
 
 def can_compile(device: str) -> bool:
     """On CUDA, torch.compile needs Triton, which Windows builds lack, and a card from Volta on."""
@@ -23,7 +27,30 @@ def can_compile(device: str) -> bool:
 
 def fuse(function: Callable[..., Any], device: str) -> Callable[..., Any]:
     """On CUDA a step is dozens of tiny kernels, whose launches cost more than their work."""
-    return torch.compile(function) if can_compile(device) else function
+    if not can_compile(device):
+        return function
+
+    def entry(*arguments: Any) -> Any:
+        return function(*arguments)
+
+    # Dynamo allows a code object 8 variants, and recalls by its name which sizes have varied. Each use gets its own.
+    entry.__code__ = entry.__code__.replace(co_name=f"fused_{next(_FUSED)}")
+    chosen: Callable[..., Any] | None = None
+
+    def run(*arguments: Any) -> Any:
+        nonlocal chosen
+        if chosen:
+            return chosen(*arguments)
+        try:
+            chosen = torch.compile(entry)
+            return chosen(*arguments)
+        except Exception as error:  # Triton also needs a C compiler and Python's headers.
+            chosen, result = function, function(*arguments)
+            cause = str(error).strip().partition("\n")[0]
+            logging.getLogger("gres_gym").warning("torch.compile failed (%s), so the GPU's steps are slower", cause)
+            return result
+
+    return run
 
 
 class TorchBank:
