@@ -93,7 +93,7 @@ def test_layered_members_store_one_layer_each(device):
     for layering in (False, True):
         bank = make_bank(architecture, device)
         bank.load(members_of(architecture, population=64, group_size=8, layering=layering), Scaling.identity(64))
-        stored.append(sum(block.numel() for block in bank.weights) if device else bank.pool.size)
+        stored.append(sum(block.numel() for block in bank.weights) if device else bank.members.pool.size)
     assert stored[0] >= 64 * architecture.size
     assert stored[1] <= 9 * architecture.size
 

@@ -9,8 +9,10 @@ from gres_gym.algorithms.settings import EpisodeSettings
 from gres_gym.arrays import Array, like, namespace, to_numpy
 from gres_gym.errors import UsageError
 from gres_gym.policy.architecture import Architecture
+from gres_gym.policy.network import MLP
 from gres_gym.policy.normaliser import Scaling
-from gres_gym.population.perturbation import NOISE_OFFSETS, Dense, noise_rows, normal_table
+from gres_gym.population.low_rank import LowRank
+from gres_gym.population.perturbation import NOISE_OFFSETS, Dense, Perturbation, noise_rows, normal_table
 from gres_gym.population.population import Population
 from gres_gym.rollout.trajectory import Plan, Trajectory
 from gres_gym.seeding import SEED_RANGE, TRAINING
@@ -91,7 +93,10 @@ class Method(Stateful):
     # Ways to make a population.
 
     def gaussian(self, rng: np.random.Generator, sigma: Array) -> Population:
-        """Members with standard normal noise, times `sigma`: one number, or one a parameter."""
+        """Members with standard normal noise, times `sigma`: one number, or one a parameter.
+
+        With `noise_rank`, the noise on each weight matrix has that rank, and sigma may vary only between layers.
+        """
         if getattr(self.settings, "orthogonal", False):
             return self.along(self.normal_rows(rng), sigma)
         return self._population(sigma, self.seed, rng.integers(NOISE_OFFSETS, size=self.directions))
@@ -104,6 +109,8 @@ class Method(Stateful):
 
     def along(self, directions: np.ndarray, sigma: Array = 1.0) -> Population:
         """Members at `parent + sigma · direction`, for `self.directions` rows; mirrored too if the method is."""
+        if rank := self.settings.noise_rank:
+            raise UsageError(f"noise_rank={rank}, but this method draws its own directions; drop noise_rank")
         table = np.ascontiguousarray(directions, np.float32).ravel()
         return self._population(sigma, table, np.arange(len(directions)) * len(self.parent))
 
@@ -117,7 +124,15 @@ class Method(Stateful):
         signs = np.ones(offsets.shape, np.float32)
         if mirrored:
             signs[1::2] = -1
-        return Population(self.parent, sigma, Dense(table, offsets, signs), mirrored)
+        return Population(self.parent, sigma, self._perturbation(table, offsets, signs), mirrored)
+
+    def _perturbation(self, table: int | np.ndarray, offsets: np.ndarray, signs: np.ndarray) -> Perturbation:
+        if not (rank := self.settings.noise_rank):
+            return Dense(table, offsets, signs)
+        network = self.problem and self.problem.architecture.network
+        if not isinstance(network, MLP):
+            raise UsageError(f"noise_rank={rank}, but only an MLP policy has weight matrices; drop noise_rank")
+        return LowRank(table, offsets, signs, network.shapes, rank)
 
     # Fitness shaping. By rank alone, a small risk of −inf would pass as worth taking.
 

@@ -12,6 +12,7 @@ from gres_gym.population.population import Population
 
 class CEMSettings(EpisodeSettings):
     mirrored: ClassVar[bool] = False
+    needs_dense_noise: ClassVar[str] = "cem fits a deviation to each weight"
 
     covariance: Literal["diagonal", "full"] = "diagonal"
     """full needs memory for parameters² numbers."""

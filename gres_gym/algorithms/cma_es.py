@@ -19,6 +19,7 @@ MOST_PARAMETERS_FOR_FULL = 400
 
 class CMASettings(EpisodeSettings):
     mirrored: ClassVar[bool] = False
+    needs_dense_noise: ClassVar[str] = "cma-es draws members from its own covariance"
     fewest_groups: ClassVar[int] = 4
 
     hidden: Widths = (16,)

@@ -15,6 +15,8 @@ from gres_gym.population.population import Population
 
 
 class GuidedSettings(GradientSettings):
+    needs_dense_noise: ClassVar[str] = "guided-es draws its own directions"
+
     subspace: Count = 4
     """How many recent gradients span the guiding subspace."""
     alpha: Share = 0.5

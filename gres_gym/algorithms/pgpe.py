@@ -14,6 +14,8 @@ from gres_gym.population.population import Population
 
 
 class PGPESettings(AscentSettings):
+    needs_dense_noise: ClassVar[str] = "pgpe adapts a sigma for each weight"
+
     learning_rate: Positive = 0.1
     """The length of ClipUp's normalised step."""
     max_speed: Positive = 0.2

@@ -21,6 +21,7 @@ from pydantic import (
 from gres_gym.errors import UsageError, unknown
 from gres_gym.imports import name_of
 from gres_gym.policy.architecture import KINDS
+from gres_gym.policy.network import MLP, Network
 from gres_gym.turns.credit import RULES
 
 
@@ -97,6 +98,8 @@ class EvolutionSettings(Settings):
     mirrored: ClassVar[bool] = True
     """Members come in pairs with opposite noise."""
     fewest_groups: ClassVar[int] = 1
+    needs_dense_noise: ClassVar[str] = "this method reads each member's whole noise"
+    """Why `noise_rank` is refused; empty where it is not."""
 
     population: Count = 32
     """Members in a generation."""
@@ -106,6 +109,8 @@ class EvolutionSettings(Settings):
     """Steps in a turn."""
     sigma: Positive = 0.5
     """The size of the noise, in unit-scale weights."""
+    noise_rank: Annotated[int, Field(ge=0)] | None = None
+    """The rank of a member's noise on each weight matrix; 0 is dense. By default 1 where that pays, else 0."""
     action_noise: NonNegative = 0.0
     """Above 0 the policy is stochastic: the softmax temperature, or the deviation in half action ranges."""
     bank: Literal["auto", "torch"] = "auto"
@@ -146,8 +151,35 @@ class EvolutionSettings(Settings):
         self.population = fitting
         return self
 
+    def natural_noise_rank(self, size: int) -> int:
+        """The rank where the user gave none, for a policy with `size` parameters."""
+        return 0
+
+    def _against_low_rank(self, network: Network | None) -> tuple[str, str] | None:
+        """What rules low-rank noise out, and the remedy that keeps it."""
+        if self.needs_dense_noise:
+            return self.needs_dense_noise, "use es, gres, ars or fd"
+        for name in ("orthogonal", "layering"):
+            if getattr(self, name, False):
+                return f"{name}=true is another kind of noise", f"set {name}=false"
+        if network and (not isinstance(network, MLP) or network.toeplitz):
+            return "this policy's layers are not all plain matrices", "use policy=mlp, linear or recurrent"
+        return None
+
+    @model_validator(mode="after")
+    def _choose_noise(self, info: ValidationInfo) -> Self:
+        network = (info.context or {}).get("network")
+        obstacle = self._against_low_rank(network)
+        if self.noise_rank is None:
+            self.noise_rank = self.natural_noise_rank(network.bounds[-1]) if network and not obstacle else 0
+        elif self.noise_rank and obstacle:
+            raise ValueError(f"noise_rank={self.noise_rank}, but {obstacle[0]}; drop noise_rank, or {obstacle[1]}")
+        return self
+
 
 class EpisodeSettings(EvolutionSettings):
+    needs_dense_noise: ClassVar[str] = ""
+
     episodes: Count = 1
     """Whole episodes that each group plays in a generation."""
     credit: Annotated[Any, _name_or_code("credit rule", RULES), _LABEL] = "paper"

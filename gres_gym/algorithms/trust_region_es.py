@@ -6,7 +6,7 @@ density under the new and the old parent. We take r for each coordinate apart, b
 thousand weights the joint ratio would be clipped by any step worth taking.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 from gres_gym.algorithms.es import ES, ESSettings
 from gres_gym.algorithms.settings import Count, Positive
@@ -15,6 +15,8 @@ from gres_gym.population.population import Population
 
 
 class TrustRegionSettings(ESSettings):
+    needs_dense_noise: ClassVar[str] = "trust-region-es needs each weight's own normal density"
+
     learning_rate: Positive = 0.1
     """The step size of each epoch, in unit-scale weights."""
     epochs: Count = 3

@@ -25,7 +25,7 @@ def padded(count: int) -> int:
 
 
 @kernel
-def _block_vectors(columns: int) -> int:
+def block_vectors(columns: int) -> int:
     """How many vectors wide the next block is, with so many columns to go."""
     return 4 if columns > 3 * WIDTH else 2 if columns > WIDTH else 1
 
@@ -38,7 +38,7 @@ def _pack_layer(layout: np.ndarray, layer: int, parameters: np.ndarray, pool: np
     if layer < len(layout) - 1:
         column = 0
         while column < columns:
-            width = _block_vectors(columns - column) * WIDTH
+            width = block_vectors(columns - column) * WIDTH
             for row in range(rows + 1):
                 source = column + (first + row * step if row < rows else biases)
                 for index in range(0, width, WIDTH):
@@ -161,10 +161,25 @@ def _blocks(vectors: int, layer: Any, column: int, pool: Any, places: Any, actin
 
 
 @inlined
+def activated(sums: Any, relu: Any) -> Any:
+    return sums.clamp(0.0, 1e30) if relu else sums.tanh()
+
+
+@inlined
+def output(pool: Any, place: int, rows: int, columns: int, column: int, x: Any, first: int) -> Any:
+    """One output of the last layer, which is at `place`, for the padded `rows` of inputs from `first` on."""
+    weights = place + column * rows
+    products = load(pool, weights) * load(x, first)
+    for row in range(WIDTH, rows, WIDTH):
+        products = products + load(pool, weights + row) * load(x, first + row)
+    return total(products) + peek(pool, place + columns * rows + column)
+
+
+@inlined
 def _hidden_layer(layout: Any, number: int, pool: Any, places: Any, acting: Any, x: Any, y: Any) -> None:
     layer, column, columns = (number, layout[number, FAN_IN]), 0, layout[number, FAN_OUT]
     while column < columns:
-        vectors = _block_vectors(columns - column)
+        vectors = block_vectors(columns - column)
         if vectors == 4:
             _blocks(4, layer, column, pool, places, acting, x, y)
         elif vectors == 2:
@@ -175,7 +190,7 @@ def _hidden_layer(layout: Any, number: int, pool: Any, places: Any, acting: Any,
     width, relu = y.shape[1], layout[number, RELU]
     for column in range(0, columns, WIDTH):
         for out in range(column, len(acting) * width, width):
-            store(y, out, load(y, out).clamp(0.0, 1e30) if relu else load(y, out).tanh())
+            store(y, out, activated(load(y, out), relu))
 
 
 @inlined
@@ -220,11 +235,7 @@ def forward(
         for lane in range(len(acting)):
             if acting[lane] >= 0:
                 place = peek(places, acting[lane] * (last + 1) + last)
-                weights = place + column * rows
-                products = load(pool, weights) * load(x, lane * width)
-                for row in range(WIDTH, rows, WIDTH):
-                    products = products + load(pool, weights + row) * load(x, lane * width + row)
-                outputs[lane, column] = total(products) + peek(pool, place + columns * rows + column)
+                outputs[lane, column] = output(pool, place, rows, columns, column, x, lane * width)
     _record(outputs, columns, activations, recorded)
 
 
@@ -249,6 +260,22 @@ def decide(slots: np.ndarray, outputs: np.ndarray, actions: np.ndarray) -> None:
                 actions[lane, slot] = min(action if action > low else low, high)
 
 
+@inlined
+def standardise(scaling: np.ndarray, observations: np.ndarray, lane: int, x: np.ndarray, row: int) -> None:
+    """A NaN counts as the lowest input, so that every action is valid."""
+    for index in range(observations.shape[1]):
+        value, limit = (observations[lane, index] - scaling[0, index]) * scaling[1, index], scaling[2, index]
+        x[row, index] = min(value if value > -limit else -limit, limit)
+
+
+@inlined
+def decide_with(bias: np.ndarray, slots: np.ndarray, outputs: np.ndarray, actions: np.ndarray) -> None:
+    for lane in range(len(bias)):
+        for index in range(bias.shape[1]):
+            outputs[lane, index] += bias[lane, index]
+    decide(slots, outputs, actions)
+
+
 @kernel
 def act(
     layout: np.ndarray,
@@ -265,18 +292,13 @@ def act(
     activations: np.ndarray,
     actions: np.ndarray,
 ) -> None:
-    """From raw observations to slot values. A NaN input counts as the lowest, so every action is valid."""
+    """From raw observations to slot values."""
     x = work[0]
     for lane in range(len(acting)):
         if acting[lane] >= 0:
-            for index in range(observations.shape[1]):
-                value, limit = ((observations[lane, index] - scaling[0, index]) * scaling[1, index], scaling[2, index])
-                x[lane, index] = min(value if value > -limit else -limit, limit)
+            standardise(scaling, observations, lane, x, lane)
     forward(layout, pool, places, acting, x, work[1], recurrent, outputs, activations)
-    for lane in range(len(bias)):
-        for index in range(bias.shape[1]):
-            outputs[lane, index] += bias[lane, index]
-    decide(slots, outputs, actions)
+    decide_with(bias, slots, outputs, actions)
 
 
 @kernel

@@ -41,7 +41,7 @@ class Packing:
         self._room = np.append(self.layer_sizes, [0, 0])  # NO_LAYER and EVERY_LAYER index from the end.
         self._room[mlp.EVERY_LAYER] = self.member_size
         self.width = padded(max(rows for rows, _ in network.shapes))
-        self._parameters, self._outputs = network.bounds[-1], network.outputs
+        self._parameters, self.outputs = network.bounds[-1], network.outputs
 
     def room_for(self, layers: np.ndarray) -> int:
         """The numbers that members store, given the layer that each perturbs."""
@@ -53,7 +53,7 @@ class Packing:
 
     def workspace(self, lanes: int) -> tuple[np.ndarray, np.ndarray]:
         """Room for two layers' values and for the outputs. One thread may use it at a time."""
-        return aligned_zeros(2, lanes, self.width), np.zeros((lanes, self._outputs), np.float32)
+        return aligned_zeros(2, lanes, self.width), np.zeros((lanes, self.outputs), np.float32)
 
     def packed(self, parameters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The pool and the places for one member, who has these parameters."""

@@ -9,6 +9,8 @@ from gres_gym.kernels import mlp
 from gres_gym.kernels.packing import NOTHING, Packing, aligned_zeros, scaling_table
 from gres_gym.policy.architecture import Architecture
 from gres_gym.policy.normaliser import Scaling
+from gres_gym.population.factored_bank import FactoredMembers
+from gres_gym.population.low_rank import LowRank
 from gres_gym.population.population import Population
 
 
@@ -32,10 +34,10 @@ class Bank(Protocol):
         """
 
 
-def make_bank(architecture: Architecture, device: str | None = None) -> Bank:
-    """A bank on a torch device; for None, the fastest on the CPU."""
+def make_bank(architecture: Architecture, device: str | None = None, threads: int = 1) -> Bank:
+    """A bank on a torch device; for None, the fastest on the CPU, which shares low-rank members among `threads`."""
     if architecture.runs_on_numba(device):
-        return NumbaBank(architecture)
+        return NumbaBank(architecture, threads)
     from gres_gym.population.torch_bank import TorchBank
 
     return TorchBank(architecture, device or "cpu")
@@ -51,24 +53,41 @@ def kernel_members(population: Population) -> tuple[np.ndarray, ...]:
     return centres, sigma, table, perturbation.offsets, perturbation.signs, perturbation.perturbed_layers()
 
 
+class _BuiltMembers:
+    """Members with dense noise, each with its own copy of the layers that it perturbs."""
+
+    def __init__(self, packing: Packing, slots: np.ndarray) -> None:
+        self._packing, self._slots, self._scratch = packing, slots, packing.scratch()
+        self.pool, self._workspace = aligned_zeros(0), packing.workspace(0)
+
+    def load(self, population: Population) -> None:
+        packing, members = self._packing, kernel_members(population)
+        if len(self.pool) < (room := packing.member_size + packing.room_for(members[-1])):
+            self.pool = aligned_zeros(room)
+        self._places = np.empty((len(population), len(packing.layout)), np.int64)
+        mlp.pack_all(packing.layout, members, self._scratch, self.pool, self._places)
+
+    def act(self, scaling: np.ndarray, *by_lane: np.ndarray) -> None:
+        if len(self._workspace[1]) != len(by_lane[0]):
+            self._workspace = self._packing.workspace(len(by_lane[0]))
+        mlp.act(self._packing.layout, self.pool, self._places, self._slots, scaling, *self._workspace, *by_lane)
+
+
 class NumbaBank:
     """MLPs on the CPU."""
 
-    def __init__(self, architecture: Architecture) -> None:
-        self._actions = architecture.actions
-        self._packing = Packing(architecture.network)
-        self._scratch = self._packing.scratch()
-        self._workspace = self._packing.workspace(0)
-        self.pool = aligned_zeros(0)
+    def __init__(self, architecture: Architecture, threads: int = 1) -> None:
+        self._packing, self._slots, self._threads = Packing(architecture.network), architecture.actions.slots, threads
+        self.members: _BuiltMembers | FactoredMembers | None = None
 
     def load(self, population: Population, scaling: Scaling) -> None:
-        packing, members = self._packing, kernel_members(population)
-        own = packing.room_for(members[-1])
-        if len(self.pool) < packing.member_size + own:
-            self.pool = aligned_zeros(packing.member_size + own)
-        self._places = np.empty((len(population), len(packing.layout)), np.int64)
-        self._scaling = scaling_table(scaling)
-        mlp.pack_all(packing.layout, members, self._scratch, self.pool, self._places)
+        if isinstance(population.perturbation, LowRank):
+            if not isinstance(self.members, FactoredMembers):
+                self.members = FactoredMembers(self._packing, self._slots, self._threads)
+        elif not isinstance(self.members, _BuiltMembers):
+            self.members = _BuiltMembers(self._packing, self._slots)
+        self.members.load(population.to(None))
+        self._scaling, self._act = scaling_table(scaling), self.members.act
 
     def act(
         self,
@@ -78,13 +97,7 @@ class NumbaBank:
         bias: Array | None = None,
         activations: Array | None = None,
     ) -> Array:
-        lanes, slots = len(acting), self._actions.slots
-        if len(self._workspace[1]) != lanes:
-            self._workspace = self._packing.workspace(lanes)
-        actions = np.empty((lanes, len(slots)))
-        mlp.act(
-            self._packing.layout, self.pool, self._places, slots, self._scaling, *self._workspace,
-            observations, acting, recurrent, NOTHING if bias is None else bias,
-            NOTHING if activations is None else activations, actions,
-        )  # fmt: skip
+        actions = np.empty((len(acting), len(self._slots)))
+        bias, activations = NOTHING if bias is None else bias, NOTHING if activations is None else activations
+        self._act(self._scaling, observations, acting, recurrent, bias, activations, actions)
         return actions
