@@ -142,7 +142,8 @@ def _common(algorithm: Algorithm, values: dict[str, Any]) -> Settings:
 
 
 def _settings(algorithm: Algorithm, values: dict[str, Any], given: set[str], task: Task, shape: Architecture) -> Any:
-    return validate(algorithm.Settings, values, given=given, lanes=task.lanes, layers=len(shape.network.bounds) - 1)
+    known = {"lanes": task.lanes, "layers": len(shape.network.bounds) - 1, "network": shape.network}
+    return validate(algorithm.Settings, values, given=given, **known)
 
 
 def _folder_of(run: Any) -> Path:
