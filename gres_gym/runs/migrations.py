@@ -47,6 +47,8 @@ def is_format_1_config(values: Data) -> bool:
 
 def _request(request: Data) -> Data:
     request = request | {"settings": migrated_settings(request["algo"], request["settings"])}
+    if "group_size" in request["settings"]:  # An evolution method, all of which had dense noise.
+        request["settings"] = request["settings"] | {"noise_rank": 0}
     needs = request.pop("needs")
     for name in ("env_kwargs", "eval_env_kwargs"):
         # What JSON could not hold became its repr, and there is no telling that from a string.
