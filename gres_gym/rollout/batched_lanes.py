@@ -135,6 +135,8 @@ class BatchedLanes:
             self._infos[key] = xp.where(ending, values, self._infos.get(key, math.nan))
         self._next_turn(step + 1)
         if not record:
+            if self.device is None and not self.simulator.lanes:  # The bank can skip lanes whose episode is over.
+                self.acting = np.where(self._totals.playing, self.acting, -1)
             if step + 1 < self._next_check or step + 1 == self._limit:
                 return True
             self._next_check = (step + max(step // 4, _LEAST_STEPS_BETWEEN_SYNCS)) * self._is_on_gpu
@@ -174,10 +176,12 @@ class _Still:
 
 
 class BatchedCollector:
-    def __init__(self, simulator: Simulator, architecture: Architecture, bank_device: str | None) -> None:
+    def __init__(
+        self, simulator: Simulator, architecture: Architecture, bank_device: str | None, threads: int = 1
+    ) -> None:
         """The bank may be on a device though the simulator speaks NumPy."""
         self._simulator, self._architecture = simulator, architecture
-        self._lanes, self._bank = BatchedLanes(simulator, architecture), make_bank(architecture, bank_device)
+        self._lanes, self._bank = BatchedLanes(simulator, architecture), make_bank(architecture, bank_device, threads)
 
     def collect(self, plan: Plan, scaling: Scaling, limit: int, seconds: float = math.inf) -> Trajectory:
         if not limit:
