@@ -16,6 +16,7 @@ from numba.core import cgutils, codegen, config
 from gres_gym.envs.tracing.dynamics import key_parts, signed
 from gres_gym.envs.tracing.values import Program, Step
 from gres_gym.kernels.elementary import expansions
+from gres_gym.kernels.simd import call, kernel
 from gres_gym.seeding import MIXING
 
 _TYPES = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
@@ -231,3 +232,10 @@ class MachineCode:
 
     def __call__(self, addresses: np.ndarray) -> None:
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)(addresses.ctypes.data)
+
+
+@kernel
+def call_for_each(code: int, addresses: np.ndarray) -> None:
+    """Call the machine code at an address with each row of `addresses`."""
+    for row in range(len(addresses)):
+        call(code, addresses[row])

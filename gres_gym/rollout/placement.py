@@ -13,6 +13,7 @@ from gres_gym.policy.network import MLP
 from gres_gym.rollout.agreement import checked_dynamics, compilable_env
 from gres_gym.rollout.batched_lanes import BatchedCollector
 from gres_gym.rollout.compiled import CompiledCollector
+from gres_gym.rollout.host_env import HostSimulator
 from gres_gym.rollout.pooled import TORCH_BATCH, TRAINING_LANES, PooledCollector
 from gres_gym.rollout.trajectory import Collector
 from gres_gym.rollout.vector_env import VectorEnvSimulator
@@ -46,6 +47,8 @@ class Placement(NamedTuple):
     """If not, the worker pool serves only evaluation, in this process and on the CPU."""
     dynamics: Dynamics | None = None
     """The traced env, for the compiled back end."""
+    shares_weights: bool = False
+    """Whether members have low-rank noise, and so must step together to share the parent's weights."""
 
 
 def available_cores(physical: bool = False) -> int:
@@ -87,7 +90,8 @@ def place(resources: Resources, task: Task, architecture: Architecture, settings
         return Placement("vector", task.vector_device or device)
     if compiled and functional:
         threads = 1 if device else resources.workers or available_cores()
-        return Placement("compiled", device, threads, dynamics=checked_dynamics(functional, task, architecture, device))
+        dynamics = checked_dynamics(functional, task, architecture, device)
+        return Placement("compiled", device, threads, dynamics=dynamics, shares_weights=bool(settings.noise_rank))
     workers = _pool_size(resources, task, architecture, settings, device)
     return Placement("ray" if backend == "ray" else "gymnasium", device, workers, trains_in_pool=True)
 
@@ -133,6 +137,9 @@ def training_collector(task: Task, architecture: Architecture, placement: Placem
         simulator = VectorEnvSimulator(task.training_vector, task.vector_device, architecture, task.traits)
         return BatchedCollector(simulator, architecture, placement.device)
     if dynamics := placement.dynamics:
+        if placement.shares_weights and not placement.device:
+            arrays = HostSimulator(dynamics, task.horizon, architecture)
+            return BatchedCollector(arrays, architecture, None, placement.workers)
         if not placement.device:
             return CompiledCollector(dynamics, task.horizon, architecture, placement.workers)
         from gres_gym.rollout.tensor_env import TensorSimulator
