@@ -142,6 +142,14 @@ def total(_: Any, value: Any) -> Any:
     return types.float32(vector), emit
 
 
+@intrinsic
+def greatest(_: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _call(builder, "vector.reduce.fmax", ir.FloatType(), [*arguments])
+
+    return types.float32(vector), emit
+
+
 def _define(function: Any, emit: Callable[[Any, Any, Any], Any]) -> None:
     @type_callable(function)
     def infer(context: Any) -> Any:
