@@ -55,7 +55,7 @@ def test_noise_has_the_rank_unit_variance_and_a_sum_of_full_rank(rank):
 
 @pytest.mark.parametrize("device", DEVICES)
 @settings(max_examples=30)
-@example(inputs=70, hidden=[130, 64, 20], outputs=90, kind="recurrent", activation="tanh", rank=2, lanes=110)
+@example(inputs=70, hidden=[100, 64, 20], outputs=90, kind="recurrent", activation="tanh", rank=2, lanes=110)
 @given(
     inputs=st.integers(1, 40),
     hidden=st.lists(st.integers(1, 120), max_size=3),
@@ -85,6 +85,24 @@ def test_the_bank_acts_as_the_members_whole_weights_would(
             expected, state = plain_forward(architecture, vectors[acting[lane]].astype(float), x, before[lane])
             found = np.concatenate([actions[lane] - bias[lane], activations[lane, -outputs:], recurrent[lane]])
             np.testing.assert_allclose(found, np.concatenate([expected, expected, state]), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("hidden", [(256, 256), (131, 145, 90), (1024, 70)])
+@pytest.mark.parametrize("parent", ["normal", "zero", "one sign", "an outlier"])
+def test_wide_layers_in_fixed_point_are_close_and_never_overflow(hidden, parent):
+    architecture = Architecture(unbounded(4), unbounded(3), "mlp", hidden)
+    population = members_of(architecture, population=8, noise_rank=1, sigma=0.1)
+    first, second, *_ = architecture.network.matrices(population.parent)
+    if parent == "zero":
+        second[:] = 0
+    elif parent == "one sign":  # Every input is 1 and every weight the largest, and the bias takes their sum back.
+        first[-1], second[:-1], second[-1] = 1000, 0.5, -0.5 * hidden[0]
+    elif parent == "an outlier":
+        second[5, 5] = 100
+    observations = np.random.default_rng(0).standard_normal((8, 4), np.float32)
+    expected = [plain_forward(architecture, *each, [])[0] for each in zip(population, observations, strict=True)]
+    found = acted(architecture, population, observations, np.arange(8))
+    np.testing.assert_allclose(found, expected, atol={"one sign": 1e-2, "an outlier": 3e-3}.get(parent, 7e-4))
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -18,8 +18,9 @@ class FactoredMembers:
     def __init__(self, packing: Packing, slots: np.ndarray, threads: int) -> None:
         self._packing, self._slots, self._helpers = packing, slots, ThreadPoolExecutor(max(threads - 1, 1))
         self.pool, self._outputs = aligned_zeros(packing.member_size), packing.workspace(0)[1]
-        # Rows a power of two apart would compete for the same few places in the cache.
-        width = max(packing.width, mlp.padded(packing.outputs)) | WIDTH
+        self._units = np.zeros(len(packing.layout), np.float32)
+        # A vector load may pass a row's end. Rows a power of two apart would evict each other from the cache.
+        width = (max(packing.width, mlp.padded(packing.outputs)) + WIDTH) | WIDTH
         self._workspaces = [
             (aligned_zeros(2, low_rank.CHUNK, width), np.zeros((2, low_rank.CHUNK), np.int64)) for _ in range(threads)
         ]
@@ -28,6 +29,7 @@ class FactoredMembers:
         packing, parent, noise = self._packing, population.parent, population.perturbation
         assert isinstance(noise, LowRank)
         mlp.pack_parent(packing.layout, np.ascontiguousarray(parent, np.float32), packing.scratch(), self.pool)
+        low_rank.to_fixed_point(packing.layout, self.pool, self._units)
         sigmas = np.array(noise.build(parent, population.centre, population.sigma), np.float32)
         starts = np.array(factor_starts(noise.shapes, noise.rank), np.int64)
         self._noise = noise.table_values(parent), noise.offsets.ravel(), noise.signs.ravel(), starts, sigmas, noise.rank
@@ -37,7 +39,7 @@ class FactoredMembers:
         packing, acting = self._packing, by_lane[1]
         if len(self._outputs) != len(acting):
             self._outputs = np.zeros((len(acting), packing.outputs), np.float32)
-        shared = packing.layout, self.pool, self._noise, self._slots, scaling
+        shared = packing.layout, self.pool, self._units, self._noise, self._slots, scaling
         by_lane, threads = (*by_lane[:-1], self._outputs, by_lane[-1]), len(self._workspaces)
         if threads > 1:
             threads = min(threads, int((acting >= 0).sum()) * packing.member_size // _WORK_FOR_A_THREAD)
