@@ -19,7 +19,7 @@ from gres_gym.population.bank import make_bank
 from gres_gym.population.population import Population
 
 
-def _population(architecture: Architecture, **settings: Any) -> Population:
+def population_of(architecture: Architecture, **settings: Any) -> Population:
     parent = architecture.network.initial(np.random.default_rng(0))
     return Gres(parent, validate(Gres.Settings, settings), 0, Problem(architecture, 1)).ask()
 
@@ -43,7 +43,7 @@ def forward_seconds(population: int = 256) -> tuple[float, float]:
     torch.set_num_threads(1)
     architecture = Architecture(spaces.Box(-1, 1, (8,)), spaces.Box(-1, 1, (2,)))
     bank, observations = make_bank(architecture), np.random.default_rng(0).standard_normal((population, 8), np.float32)
-    bank.load(_population(architecture, population=population, group_size=1), Scaling.identity(8))
+    bank.load(population_of(architecture, population=population, group_size=1), Scaling.identity(8))
     acting, recurrent = np.arange(population), np.zeros((population, 0), np.float32)
     models = list(zip([_model(8, 2) for _ in acting], torch.from_numpy(observations), strict=True))
     return _seconds(lambda: bank.act(observations, acting, recurrent), 2000), _seconds(
@@ -76,10 +76,10 @@ def peak_bytes(layering: bool, population: int = 256) -> int:
     """Of drawing, building and recombining a population with 8 layers of 256."""
     wide = spaces.Box(-1, 1, (256,))
     architecture = Architecture(wide, wide, "mlp", (256,) * 7)
-    make_bank(architecture).load(_population(architecture, population=8), Scaling.identity(256))  # Compiles.
+    make_bank(architecture).load(population_of(architecture, population=8), Scaling.identity(256))  # Compiles.
     tracemalloc.start()
     members, bank = (
-        _population(architecture, population=population, group_size=8, layering=layering),
+        population_of(architecture, population=population, group_size=8, layering=layering),
         make_bank(architecture),
     )
     bank.load(members, Scaling.identity(256))
