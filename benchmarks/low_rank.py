@@ -28,7 +28,7 @@ RESULTS = Path(__file__).parent / "results" / "low_rank.json"
 POPULATION, WIDTHS, RANKS = 1024, (256, 1024), (0, 1)
 # Each kind of env, with the length of its episodes.
 ENVS = {"Pendulum, compiled": 200, "CartPole, a vector env of 1,024 lanes": 50, "Pendulum, through Gymnasium": 200}
-SIGMAS, LEARNING_RATES, TUNING_SEEDS, SEEDS = (1.0, 2.0, 4.0), (1.0, 2.0, 4.0), (1000, 1001), range(7)
+SIGMAS, LEARNING_RATES, TUNING_SEEDS, SEEDS = (1.0, 2.0), (1.0, 2.0, 4.0), (1000, 1001), range(7)
 BUDGET = 10_000_000
 # The threshold, and the budget.
 TASKS = {"CartPole-v1": (475, 1_000_000), "Acrobot-v1": (-100, 2_000_000)}
