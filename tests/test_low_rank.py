@@ -28,8 +28,8 @@ def stored_rank(folder):
     return RunFolder(Path(folder)).manifest()["request"]["settings"]["noise_rank"]
 
 
-def acted(architecture, population, observations, acting, device=None, threads=1):
-    bank = make_bank(architecture, device, threads)
+def acted(architecture, population, observations, acting, device=None):
+    bank = make_bank(architecture, device)
     bank.load(population, Scaling.identity(observations.shape[1]))
     return bank.act(observations, acting, np.zeros((len(acting), 0), np.float32))
 
@@ -115,12 +115,11 @@ def test_each_layer_may_have_its_own_sigma(device):
     np.testing.assert_allclose(acted(architecture, population, observations, np.arange(4), device), expected, atol=1e-5)
 
 
-def test_a_lanes_action_does_not_depend_on_its_batch_or_thread():
+def test_a_lanes_action_does_not_depend_on_its_batch():
     architecture = Architecture(unbounded(5), unbounded(2), "mlp", (400, 400))
     population, everyone = members_of(architecture, population=200, noise_rank=1), np.arange(200)
     observations = np.random.default_rng(0).standard_normal((200, 5), np.float32)
     together = acted(architecture, population, observations, everyone)
-    assert (acted(architecture, population, observations, everyone, threads=3) == together).all()
     for some in ([7], [199, 3, 50, 51, 52, 53, 54]):
         assert (acted(architecture, population, observations[some], everyone[some]) == together[some]).all()
 
@@ -177,8 +176,9 @@ def test_torch_and_numba_make_the_same_updates(train, algo):
 
 
 @pytest.mark.parametrize("backend", ["gymnasium", "compiled"])
-def test_one_seed_gives_one_policy_with_more_workers_and_after_a_resume(train, backend):
-    options = {"backend": backend, "noise_rank": 1, "population": 70, "hidden": (70, 70), "decay_steps": 5600, **SHORT}
+def test_one_seed_gives_one_policy_with_more_workers_and_after_a_resume(train, backend, monkeypatch):
+    monkeypatch.setattr("gres_gym.rollout.host_env._WORK_OF_A_STEP_IN_PYTHON", 1)
+    options = {"backend": backend, "noise_rank": 1, "population": 70, "hidden": (130, 70), "decay_steps": 5600, **SHORT}
     whole = train("es", "Pendulum-v1", steps=5600, workers=2, **options)
     resumed = resume(train("es", "Pendulum-v1", steps=2800, workers=1, **options).dir, steps=5600)
     checkpoints = [RunFolder(run.dir).checkpoint()[1]["learner.method.parent"] for run in (whole, resumed)]

@@ -16,7 +16,7 @@ _WORKER_BYTES = 250e6
 
 
 def _low_rank_bytes(settings: Any, architecture: Architecture, lanes: int, placement: Placement) -> dict[str, float]:
-    network, copies = architecture.network, placement.workers if placement.trains_in_pool else 1
+    network, copies = architecture.network, placement.workers
     assert isinstance(network, MLP)
     factors = factor_starts(network.shapes, settings.noise_rank)[-1]
     needs: dict[str, float] = {"the shared weights (hidden)": 16 * architecture.size * copies}

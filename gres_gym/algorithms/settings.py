@@ -151,8 +151,8 @@ class EvolutionSettings(Settings):
         self.population = fitting
         return self
 
-    def natural_noise_rank(self, size: int) -> int:
-        """The rank where the user gave none, for a policy with `size` parameters."""
+    def natural_noise_rank(self, network: MLP) -> int:
+        """The rank where the user gave none."""
         return 0
 
     def _against_low_rank(self, network: Network | None) -> tuple[str, str] | None:
@@ -171,7 +171,7 @@ class EvolutionSettings(Settings):
         network = (info.context or {}).get("network")
         obstacle = self._against_low_rank(network)
         if self.noise_rank is None:
-            self.noise_rank = self.natural_noise_rank(network.bounds[-1]) if network and not obstacle else 0
+            self.noise_rank = self.natural_noise_rank(network) if network and not obstacle else 0
         elif self.noise_rank and obstacle:
             raise ValueError(f"noise_rank={self.noise_rank}, but {obstacle[0]}; drop noise_rank, or {obstacle[1]}")
         return self

@@ -194,15 +194,15 @@ def act(
     noise: Any,
     slots: np.ndarray,
     scaling: np.ndarray,
+    work: np.ndarray,
+    chunk: np.ndarray,
+    outputs: np.ndarray,
     observations: np.ndarray,
     acting: np.ndarray,
     recurrent: np.ndarray,
     bias: np.ndarray,
     activations: np.ndarray,
-    outputs: np.ndarray,
     actions: np.ndarray,
-    work: np.ndarray,
-    chunk: np.ndarray,
 ) -> None:
     """As `mlp.act`. `work` has room for two layers of CHUNK lanes, and `chunk` for their lanes and members."""
     last, state_size, features, following = len(layout) - 1, recurrent.shape[1], observations.shape[1], 0

@@ -1,16 +1,16 @@
 """The policy bank: a whole population in one batched forward pass (multi-model parallelism)."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from gres_gym.arrays import Array
-from gres_gym.kernels import mlp
+from gres_gym.kernels import low_rank, mlp
 from gres_gym.kernels.packing import NOTHING, Packing, aligned_zeros, scaling_table
+from gres_gym.kernels.simd import WIDTH
 from gres_gym.policy.architecture import Architecture
 from gres_gym.policy.normaliser import Scaling
-from gres_gym.population.factored_bank import FactoredMembers
-from gres_gym.population.low_rank import LowRank
+from gres_gym.population.low_rank import LowRank, factor_starts
 from gres_gym.population.population import Population
 
 
@@ -34,10 +34,10 @@ class Bank(Protocol):
         """
 
 
-def make_bank(architecture: Architecture, device: str | None = None, threads: int = 1) -> Bank:
-    """A bank on a torch device; for None, the fastest on the CPU, which shares low-rank members among `threads`."""
+def make_bank(architecture: Architecture, device: str | None = None) -> Bank:
+    """A bank on a torch device; for None, the fastest on the CPU."""
     if architecture.runs_on_numba(device):
-        return NumbaBank(architecture, threads)
+        return NumbaBank(architecture)
     from gres_gym.population.torch_bank import TorchBank
 
     return TorchBank(architecture, device or "cpu")
@@ -73,19 +73,43 @@ class _BuiltMembers:
         mlp.act(self._packing.layout, self.pool, self._places, self._slots, scaling, *self._workspace, *by_lane)
 
 
+class _FactoredMembers:
+    """Members with low-rank noise, who share one copy of the weights."""
+
+    def __init__(self, packing: Packing, slots: np.ndarray) -> None:
+        self._packing, self._slots, self._outputs = packing, slots, packing.workspace(0)[1]
+        self.pool, self._units = aligned_zeros(packing.member_size), np.zeros(len(packing.layout), np.float32)
+        # A vector load may pass a row's end. Rows a power of two apart would evict each other from the cache.
+        width = (max(packing.width, mlp.padded(packing.outputs)) + WIDTH) | WIDTH
+        self._workspace = aligned_zeros(2, low_rank.CHUNK, width), np.zeros((2, low_rank.CHUNK), np.int64)
+
+    def load(self, population: Population) -> None:
+        packing, parent, noise = self._packing, population.parent, population.perturbation
+        assert isinstance(noise, LowRank)
+        mlp.pack_parent(packing.layout, np.ascontiguousarray(parent, np.float32), packing.scratch(), self.pool)
+        low_rank.to_fixed_point(packing.layout, self.pool, self._units)
+        sigmas = np.array(noise.build(parent, population.centre, population.sigma), np.float32)
+        starts = np.array(factor_starts(noise.shapes, noise.rank), np.int64)
+        self._noise = noise.table_values(parent), noise.offsets.ravel(), noise.signs.ravel(), starts, sigmas, noise.rank
+
+    def act(self, scaling: np.ndarray, *by_lane: np.ndarray) -> None:
+        if len(self._outputs) != len(by_lane[0]):
+            self._outputs = np.zeros((len(by_lane[0]), self._packing.outputs), np.float32)
+        policy = self._packing.layout, self.pool, self._units, self._noise, self._slots, scaling
+        low_rank.act(*policy, *self._workspace, self._outputs, *by_lane)
+
+
 class NumbaBank:
     """MLPs on the CPU."""
 
-    def __init__(self, architecture: Architecture, threads: int = 1) -> None:
-        self._packing, self._slots, self._threads = Packing(architecture.network), architecture.actions.slots, threads
-        self.members: _BuiltMembers | FactoredMembers | None = None
+    def __init__(self, architecture: Architecture) -> None:
+        self._packing, self._slots = Packing(architecture.network), architecture.actions.slots
+        self.members: Any = None
 
     def load(self, population: Population, scaling: Scaling) -> None:
-        if isinstance(population.perturbation, LowRank):
-            if not isinstance(self.members, FactoredMembers):
-                self.members = FactoredMembers(self._packing, self._slots, self._threads)
-        elif not isinstance(self.members, _BuiltMembers):
-            self.members = _BuiltMembers(self._packing, self._slots)
+        kind = _FactoredMembers if isinstance(population.perturbation, LowRank) else _BuiltMembers
+        if not isinstance(self.members, kind):
+            self.members = kind(self._packing, self._slots)
         self.members.load(population.to(None))
         self._scaling, self._act = scaling_table(scaling), self.members.act
 

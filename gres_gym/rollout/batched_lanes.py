@@ -176,12 +176,10 @@ class _Still:
 
 
 class BatchedCollector:
-    def __init__(
-        self, simulator: Simulator, architecture: Architecture, bank_device: str | None, threads: int = 1
-    ) -> None:
+    def __init__(self, simulator: Simulator, architecture: Architecture, bank_device: str | None) -> None:
         """The bank may be on a device though the simulator speaks NumPy."""
         self._simulator, self._architecture = simulator, architecture
-        self._lanes, self._bank = BatchedLanes(simulator, architecture), make_bank(architecture, bank_device, threads)
+        self._lanes, self._bank = BatchedLanes(simulator, architecture), make_bank(architecture, bank_device)
 
     def collect(self, plan: Plan, scaling: Scaling, limit: int, seconds: float = math.inf) -> Trajectory:
         if not limit:

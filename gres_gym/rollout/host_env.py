@@ -1,4 +1,10 @@
-"""A functional env as a simulator that speaks NumPy, for members that the fused kernel cannot run."""
+"""The collector for low-rank members in a functional env on the CPU.
+
+The fused kernel runs a few lanes at a time, which would leave no weights to share. Here all lanes step together.
+"""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -7,8 +13,12 @@ from gres_gym.envs.tracing.dynamics import Dynamics
 from gres_gym.kernels.machine_code import MachineCode, Output, Place, call_for_each
 from gres_gym.kernels.simd import WIDTH
 from gres_gym.policy.architecture import Architecture
-from gres_gym.rollout.batched_lanes import Outcome
+from gres_gym.policy.normaliser import Scaling
+from gres_gym.rollout.batched_lanes import BatchedCollector, Outcome
+from gres_gym.rollout.trajectory import Plan, Trajectory, joined
 from gres_gym.state import State
+
+_WORK_OF_A_STEP_IN_PYTHON = 8_000_000  # In the policy's multiplications.
 
 
 class HostSimulator:
@@ -65,3 +75,37 @@ class HostSimulator:
 
     def restore(self, state: State) -> tuple[bool, int]:
         return False, 0
+
+
+class HostCollector:
+    """Each thread plays its share of the groups from start to end, so that none waits for another at every step."""
+
+    def __init__(self, dynamics: Dynamics, horizon: int, architecture: Architecture, threads: int) -> None:
+        self._size, self._threads, self._pool = architecture.size, threads, ThreadPoolExecutor(max(threads - 1, 1))
+        self._new = lambda: BatchedCollector(HostSimulator(dynamics, horizon, architecture), architecture, None)
+        self._collectors: list[BatchedCollector] = []
+
+    def collect(self, plan: Plan, scaling: Scaling, limit: int, seconds: float = math.inf) -> Trajectory:
+        groups = np.arange(plan.population.groups)
+        # Threads take turns at Python, so one's kernel must last as long as the others' Python together.
+        threads = min(self._threads, len(groups), math.isqrt(len(groups) * self._size // _WORK_OF_A_STEP_IN_PYTHON))
+        shares = np.array_split(groups, max(threads, 1))
+        self._collectors += [self._new() for _ in shares[len(self._collectors) :]]
+
+        def play(number: int) -> Trajectory:
+            return self._collectors[number].collect(plan.subset(shares[number]), scaling, limit, seconds)
+
+        others = self._pool.map(play, range(1, len(shares)))
+        return joined([play(0), *others], shares)
+
+    def abandon(self, groups: np.ndarray) -> bool:
+        return True
+
+    def state(self) -> State:
+        return {}
+
+    def restore(self, state: State) -> int:
+        return 0
+
+    def close(self) -> None:
+        self._pool.shutdown()

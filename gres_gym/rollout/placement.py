@@ -13,7 +13,7 @@ from gres_gym.policy.network import MLP
 from gres_gym.rollout.agreement import checked_dynamics, compilable_env
 from gres_gym.rollout.batched_lanes import BatchedCollector
 from gres_gym.rollout.compiled import CompiledCollector
-from gres_gym.rollout.host_env import HostSimulator
+from gres_gym.rollout.host_env import HostCollector
 from gres_gym.rollout.pooled import TORCH_BATCH, TRAINING_LANES, PooledCollector
 from gres_gym.rollout.trajectory import Collector
 from gres_gym.rollout.vector_env import VectorEnvSimulator
@@ -137,11 +137,9 @@ def training_collector(task: Task, architecture: Architecture, placement: Placem
         simulator = VectorEnvSimulator(task.training_vector, task.vector_device, architecture, task.traits)
         return BatchedCollector(simulator, architecture, placement.device)
     if dynamics := placement.dynamics:
-        if placement.shares_weights and not placement.device:
-            arrays = HostSimulator(dynamics, task.horizon, architecture)
-            return BatchedCollector(arrays, architecture, None, placement.workers)
         if not placement.device:
-            return CompiledCollector(dynamics, task.horizon, architecture, placement.workers)
+            on_cpu = HostCollector if placement.shares_weights else CompiledCollector
+            return on_cpu(dynamics, task.horizon, architecture, placement.workers)
         from gres_gym.rollout.tensor_env import TensorSimulator
 
         tensors = TensorSimulator(dynamics, task.horizon, placement.device)
