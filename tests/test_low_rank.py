@@ -20,12 +20,10 @@ from gres_gym.policy.architecture import Architecture
 from gres_gym.policy.normaliser import Scaling
 from gres_gym.population.bank import make_bank
 from gres_gym.runs.folder import RunFolder
+from gres_gym.training.experiment import resolve
+from gres_gym.training.request import Request
 
 SHORT = {"env_kwargs": {"max_episode_steps": 20}, "eval_episodes": 1, "validation_episodes": 1}
-
-
-def stored_rank(folder):
-    return RunFolder(Path(folder)).manifest()["request"]["settings"]["noise_rank"]
 
 
 def acted(architecture, population, observations, acting, device=None):
@@ -190,9 +188,34 @@ def test_gres_at_group_size_one_is_es(train):
     assert (weights(es) == weights(gres)).all()
 
 
-def test_a_format_1_run_keeps_dense_noise():
+@pytest.mark.parametrize(
+    ("algo", "options", "rank"),
+    [
+        ("es", {}, 1),
+        ("gres", {}, 1),
+        ("es", {"noise_rank": 0}, 0),
+        ("es", {"noise_rank": 4, "hidden": 8}, 4),
+        ("es", {"population": 32}, 0),
+        ("es", {"hidden": 20_000}, 0),
+        ("gres", {"hidden": (64, 64), "population": 2**14}, 0),
+        ("gres", {"layering": True, "population": 600}, 0),
+        ("gres", {"recombination": "elite"}, 0),
+        ("es", {"orthogonal": True}, 0),
+        ("fd", {}, 0),
+    ],
+)
+def test_it_is_the_default_only_for_es_and_gres_on_large_policies(algo, options, rank):
+    options = {"hidden": (256, 256), "population": 512} | options
+    with resolve(Request(algo, Echo, settings=options, device="cpu", workers=1)) as experiment:
+        assert experiment.config.settings["noise_rank"] == rank
+
+
+def test_a_format_1_run_keeps_dense_noise(monkeypatch):
+    monkeypatch.setattr("gres_gym.algorithms.es.pays", lambda *_: True)
+    monkeypatch.setattr("gres_gym.algorithms.base.LowRank", None)
     shutil.copytree(Path(__file__).parent / "fixtures" / "format-1" / "gres", "old")
-    assert stored_rank("old") == 0
+    before = resume("old")
+    assert resume("old", steps=before.steps + 10_000).generations > before.generations
 
 
 class OwnDirections(Method):

@@ -6,6 +6,8 @@ from gres_gym.algorithms.arithmetic import Adam
 from gres_gym.algorithms.base import Method
 from gres_gym.algorithms.settings import AscentSettings, Momentum, Positive
 from gres_gym.arrays import Array
+from gres_gym.policy.network import MLP
+from gres_gym.population.low_rank import pays
 from gres_gym.population.population import Population
 
 
@@ -14,6 +16,9 @@ class ESSettings(AscentSettings):
     """The size of the noise, in unit-scale weights."""
     momentum: Momentum = 0.5
     """Adam's first-moment decay."""
+
+    def natural_noise_rank(self, network: MLP) -> int:
+        return int(pays(network, self.groups))
 
 
 class ES(Method):

@@ -6,12 +6,16 @@ import numpy as np
 
 from gres_gym.algorithms.es import ES, ESSettings
 from gres_gym.arrays import Array
+from gres_gym.policy.network import MLP
 from gres_gym.population.population import Population
 
 
 class GradientSettings(ESSettings):
     optimiser: Literal["adam", "sgd"] = "adam"
     """sgd is plain gradient ascent, whose learning rate must suit the scale of the rewards."""
+
+    def natural_noise_rank(self, network: MLP) -> int:
+        return 0
 
 
 class FiniteDifferenceSettings(GradientSettings):

@@ -9,6 +9,7 @@ from gres_gym.algorithms.arithmetic import elite_weights
 from gres_gym.algorithms.es import ES, ESSettings
 from gres_gym.algorithms.settings import Count, EliteShare
 from gres_gym.arrays import Array, like, namespace
+from gres_gym.policy.network import MLP
 from gres_gym.population.perturbation import OneLayer
 from gres_gym.population.population import Population
 
@@ -25,6 +26,9 @@ class GresSettings(ESSettings):
 
     def natural_group_size(self, layers: int) -> int:
         return layers if self.layering else self.group_size
+
+    def natural_noise_rank(self, network: MLP) -> int:
+        return super().natural_noise_rank(network) if self.recombination == "gradient" else 0
 
 
 class Gres(ES):

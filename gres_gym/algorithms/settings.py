@@ -110,7 +110,7 @@ class EvolutionSettings(Settings):
     sigma: Positive = 0.5
     """The size of the noise, in unit-scale weights."""
     noise_rank: Annotated[int, Field(ge=0)] | None = None
-    """The rank of a member's noise on each weight matrix; 0 is dense. By default 1 where that pays, else 0."""
+    """The rank of a member's noise on each weight matrix; 0 is dense. es and gres take 1 for large policies."""
     action_noise: NonNegative = 0.0
     """Above 0 the policy is stochastic: the softmax temperature, or the deviation in half action ranges."""
     bank: Literal["auto", "torch"] = "auto"

@@ -10,7 +10,7 @@ import numpy as np
 from gres_gym.arrays import Array, like, namespace
 from gres_gym.errors import UsageError
 from gres_gym.kernels.simd import WIDTH
-from gres_gym.policy.network import affine
+from gres_gym.policy.network import MLP, affine
 from gres_gym.population.perturbation import LaneWeights, Perturbation, noise_rows, normal_table
 
 MEMBERS_AT_ONCE = 256
@@ -31,6 +31,12 @@ class Factors(NamedTuple):
 def factor_starts(shapes: list[tuple[int, int]], rank: int) -> list[int]:
     """Where each layer's factors start among a member's numbers, and where the last one's end."""
     return list(accumulate((rank * (rows + columns) + columns for rows, columns in shapes), initial=0))
+
+
+def pays(network: MLP, groups: int) -> bool:
+    """Whether rank 1 is known to be faster than dense noise, and to learn as well. docs/low-rank.md has the figures."""
+    size, factors = network.bounds[-1], factor_starts(network.shapes, 1)[-1]
+    return size >= max(50_000, 16 * factors) and groups * size >= 8_000_000
 
 
 @dataclass(frozen=True)
