@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from cuda_stand_in import cuda_stand_in
 from gymnasium.vector import SyncVectorEnv
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -162,15 +163,32 @@ def test_a_compiled_env_whose_episodes_end_early_is_learnt(train):
     assert (run.backend, run.mean_return) == ("compiled", 100)
 
 
-@pytest.mark.parametrize("algo", ["es", "gres"])
-def test_torch_and_numba_make_the_same_updates(train, algo):
-    options = {"steps": 1500, "population": 24, "turn_length": 3, **SHORT}
-    on_numba, on_torch, dense = (
-        weights(train(algo, "Pendulum-v1", noise_rank=rank, bank=bank, **options))
-        for rank, bank in ((2, "auto"), (2, "torch"), (0, "auto"))
+@pytest.mark.parametrize("algo", ["es", "gres", "ars"])
+def test_a_gpu_makes_the_cpus_updates_and_is_awaited_once_a_generation(train, algo):
+    options, waits = {"steps": 1500, "population": 24, "turn_length": 5, "hidden": "8,8", **SHORT}, []
+    options |= {"noise_rank": 2, "checkpoint_seconds": 1e6, "decay_steps": 10**8}
+    on_cpu, dense = (weights(train(algo, "Pendulum-v1", **options | x)) for x in ({}, {"noise_rank": 0}))
+    with cuda_stand_in() as gpu:
+        run = train(algo, "Pendulum-v1", device="cuda", callbacks=[lambda _: waits.append(gpu.syncs)], **options)
+    np.testing.assert_allclose(weights(run), on_cpu, atol=5e-3)
+    assert abs(dense - on_cpu).max() > 0.05
+    assert set(np.diff(waits)) == {1}
+
+
+def test_a_step_compiles_as_one_graph_for_all_generations(monkeypatch):
+    graphs = []
+    monkeypatch.setattr(
+        "gres_gym.population.torch_bank.fuse",
+        lambda f, _: torch.compile(f, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph),
     )
-    np.testing.assert_allclose(on_torch, on_numba, atol=5e-3)
-    assert abs(dense - on_numba).max() > 0.1
+    architecture, observations = Architecture(unbounded(3), unbounded(2)), np.ones((4, 3), np.float32)
+    bank = make_bank(architecture, "cpu")
+    for sigma in (0.1, 0.2):
+        population = members_of(architecture, population=8, noise_rank=1, sigma=sigma)
+        bank.load(population, Scaling.identity(3))
+        actions = bank.act(observations, np.arange(4), np.zeros((4, 0), np.float32))
+        np.testing.assert_allclose(actions, acted(architecture, population, observations, np.arange(4)), atol=1e-5)
+    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize("backend", ["gymnasium", "compiled"])
