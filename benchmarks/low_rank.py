@@ -12,7 +12,7 @@ import math
 import statistics
 import time
 import tracemalloc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -28,8 +28,9 @@ RESULTS = Path(__file__).parent / "results" / "low_rank.json"
 POPULATION, WIDTHS, RANKS = 1024, (256, 1024), (0, 1)
 # Each kind of env, with the length of its episodes.
 ENVS = {"Pendulum, compiled": 200, "CartPole, a vector env of 1,024 lanes": 50, "Pendulum, through Gymnasium": 200}
-SIGMAS, LEARNING_RATES, TUNING_SEEDS, SEEDS = (1.0, 2.0), (1.0, 2.0, 4.0), (1000, 1001), range(7)
-BUDGET = 10_000_000
+SIGMAS, TUNING_SEEDS, SEEDS = (1.0, 2.0), (1000, 1001), range(7)
+# For each population: the budget, and the learning rates to try.
+SEARCHES = {128: (4_000_000, (0.5, 1.0)), 1024: (10_000_000, (1.0, 2.0, 4.0))}
 # The threshold, and the budget.
 TASKS = {"CartPole-v1": (475, 1_000_000), "Acrobot-v1": (-100, 2_000_000)}
 
@@ -108,27 +109,31 @@ def _steps_to_solve(algo: str, env: str, target: float, budget: int, seed: int, 
     return known[key] or math.inf
 
 
-def _summary(steps: list[float]) -> tuple[float, str]:
+def _summary(steps: list[float]) -> str:
     median = statistics.median(steps)
-    return median, f"{count(median) if median < math.inf else 'never'}, {sum(x < math.inf for x in steps)}/{len(steps)}"
+    return f"{count(median) if median < math.inf else 'never'}, {sum(x < math.inf for x in steps)}/{len(steps)}"
+
+
+def _on_pendulum(population: int, rank: int, chosen: tuple[float, float], seeds: Iterable[int]) -> list[float]:
+    settings = {"population": population, "momentum": 0.0, "sigma": chosen[0], "learning_rate": chosen[1]}
+    budget = SEARCHES[population][0]
+    return [_steps_to_solve("es", "Pendulum-v1", -200, budget, seed, noise_rank=rank, **settings) for seed in seeds]
 
 
 @section
 def solving() -> str:
-    rows, medians = [], []
-    for rank in RANKS:
-
-        def steps(chosen: tuple[float, float], seeds: Any, rank: int = rank) -> list[float]:
-            settings = {"population": POPULATION, "momentum": 0.0, "sigma": chosen[0], "learning_rate": chosen[1]}
-            return [_steps_to_solve("es", "Pendulum-v1", -200, BUDGET, x, noise_rank=rank, **settings) for x in seeds]
-
-        best = min(product(SIGMAS, LEARNING_RATES), key=lambda x: np.minimum(steps(x, TUNING_SEEDS), 2 * BUDGET).sum())
-        each = steps(best, SEEDS)
-        median, summary = _summary(each)
-        medians.append(median)
-        listed = ", ".join(f"{x / 1e6:.1f}" if x < math.inf else "never" for x in each)
-        rows.append([f"rank {rank}" if rank else "dense", *best, listed, summary, f"**{median / medians[0]:.2f}×**"])
-    return markdown(["noise", "sigma", "learning_rate", "each seed, millions", "median, solved", "of dense"], rows)
+    rows = []
+    for (population, (budget, learning_rates)), rank in product(SEARCHES.items(), RANKS):
+        costs = {
+            chosen: np.minimum(_on_pendulum(population, rank, chosen, TUNING_SEEDS), 2 * budget).sum()
+            for chosen in product(SIGMAS, learning_rates)
+        }
+        best = min(costs, key=costs.__getitem__)
+        each = _on_pendulum(population, rank, best, SEEDS)
+        listed = ", ".join(f"{x / 1e6:.1f}" if x < math.inf else "–" for x in each)
+        rows.append([population, count(budget), f"rank {rank}" if rank else "dense", *best, listed, _summary(each)])
+    settings = ["population", "budget", "noise", "sigma", "learning_rate"]
+    return markdown([*settings, "each seed, millions", "median steps, seeds solved"], rows)
 
 
 @section
@@ -139,7 +144,7 @@ def defaults() -> str:
             [_steps_to_solve(algo, env, *task, seed, population=population, noise_rank=rank) for seed in SEEDS]
             for rank in RANKS
         )
-        rows.append([env, f"`{algo}`", population, *(_summary(side)[1] for side in sides)])
+        rows.append([env, f"`{algo}`", population, *(_summary(side) for side in sides)])
     return markdown(["median steps to solve, seeds solved", "method", "population", "dense", "rank 1"], rows)
 
 
