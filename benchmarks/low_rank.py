@@ -60,7 +60,7 @@ def speed() -> str:
         generations = 1 if "Gymnasium" in kind or ("vector" in kind and width > 256) else 2 if width > 256 else 8
         dense, low = (_last_rate(kind, width, rank, length, generations, **cores) for rank in RANKS)
         rows.append([kind, f"{width:,}×{width:,}", count(dense), f"{count(low)} (**{low / dense:.1f}×**)"])
-    return markdown([f"steps/s of `es`, population 1,024, {all_cores()} cores", "policy", "dense", "rank 1"], rows)
+    return markdown([f"steps/s of `es`, population 1,024, cores: {all_cores()}", "policy", "dense", "rank 1"], rows)
 
 
 def _last_rate(*arguments: Any, **options: Any) -> float:

@@ -34,7 +34,7 @@ def factor_starts(shapes: list[tuple[int, int]], rank: int) -> list[int]:
 
 
 def pays(network: MLP, groups: int) -> bool:
-    """Whether rank 1 is known to be faster than dense noise, and to learn as well. docs/low-rank.md has the figures."""
+    """Whether rank 1 should be faster than dense noise, and learn as well. docs/low-rank.md has the figures."""
     size, factors = network.bounds[-1], factor_starts(network.shapes, 1)[-1]
     return size >= max(50_000, 16 * factors) and groups * size >= 8_000_000
 
