@@ -1,6 +1,6 @@
 """Evolution as an algorithm for the training loop. `EvolutionLearner.advance` is one generation, top to bottom."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -132,11 +132,13 @@ class Evolution:
     """A Method, as an Algorithm."""
 
     backends: tuple[str, ...] = ("gymnasium", "compiled", "ray")
-    squashes = False
 
     def __init__(self, method: type[Method]) -> None:
         self.method, self.Settings, self.default_steps = method, method.Settings, method.default_steps
         self.summary = (method.__doc__ or "").partition("\n")[0]
+
+    def squash(self, values: Mapping[str, Any]) -> float:
+        return 0.0
 
     def defaults_for(self, task: Task) -> dict[str, Any]:
         return {}

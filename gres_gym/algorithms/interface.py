@@ -1,6 +1,6 @@
 """What the training loop needs of an algorithm. Evolution methods and baselines meet it through this alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -56,8 +56,9 @@ class Algorithm(Protocol):
     default_steps: int
     backends: tuple[str, ...]
     """Those that it can use, besides auto."""
-    squashes: bool
-    """Whether its policy passes continuous outputs through tanh, where others clip them."""
+
+    def squash(self, values: Mapping[str, Any]) -> float:
+        """With these settings, the share of the action range that its policy's tanh may reach; 0 if it only clips."""
 
     def defaults_for(self, task: Task) -> dict[str, Any]:
         """Settings that suit this env, for when there is no preset."""

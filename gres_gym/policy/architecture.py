@@ -29,7 +29,7 @@ class Architecture:
         hidden: tuple[int, ...] = (32, 32),
         activation: Literal["tanh", "relu"] = "tanh",
         seed: int = 0,
-        squash: bool = False,
+        squash: float = 0.0,
         origin: np.ndarray | None = None,
     ) -> None:
         """`policy` is one of KINDS, a torch module, or a function (observation space, outputs) → module."""

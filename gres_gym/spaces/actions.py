@@ -22,7 +22,7 @@ _FLAT_TANH = 3.0
 FORBIDDEN = -1e30
 
 
-def _box_slots(box: spaces.Box, squash: bool) -> np.ndarray:
+def _box_slots(box: spaces.Box, squash: float) -> np.ndarray:
     low, high = (bound.ravel().astype(np.float64) for bound in (box.low, box.high))
     whole = not np.issubdtype(box.dtype, np.floating)
     # Bounds such as the dtype's own limits stand for "none", and must not set the scale.
@@ -33,6 +33,8 @@ def _box_slots(box: spaces.Box, squash: bool) -> np.ndarray:
     bounded = has_low & has_high
     centre = np.select([bounded, has_low, has_high], [(low + high) / 2, low + 1, high - 1], 0.0)
     reach = np.where(bounded, (high - low) / 2, 1.0)
+    if 0 < squash < 1:
+        low, high = centre - squash * reach, centre + squash * reach
     none = np.zeros_like(low)
     return np.stack([none, none, centre, reach, low, high, none + whole, none + squash], axis=1)
 
@@ -45,7 +47,8 @@ def _choice_slots(leaf: Any) -> np.ndarray:
 
 
 class ActionCodec:
-    def __init__(self, space: Space, squash: bool = False) -> None:
+    def __init__(self, space: Space, squash: float = 0.0) -> None:
+        """With `squash`, outputs pass through tanh, and then stop at that share of their range."""
         self.space, self.squash = space, squash
         self.leaves = leaves(space)
         if not sum(element_count(leaf) for _, leaf in self.leaves):

@@ -178,8 +178,8 @@ def _architecture(algorithm: Algorithm, values: dict[str, Any], task: Task, seed
     origin = None
     if common.normalise and not task.is_trusted:
         origin = ObservationCodec(task.observation_space).origin_for(task.traits.first_observations)
-    spaces = task.observation_space, task.action_space
-    asked = Architecture(*spaces, common.policy, common.hidden, common.activation, seed, algorithm.squashes, origin)
+    spaces, squash = (task.observation_space, task.action_space), algorithm.squash(values)
+    asked = Architecture(*spaces, common.policy, common.hidden, common.activation, seed, squash, origin)
     if init is None:
         return asked
     init.architecture.check_spaces(*spaces, task.name)
