@@ -104,7 +104,8 @@ def reopen(config: RunConfig, folder: RunFolder) -> Iterator[Experiment]:
         if folder.has_policy and not init:  # It has the origin of the observations, and a module's constants.
             architecture = folder.policy(module).architecture
             architecture.check_spaces(task.observation_space, task.action_space, task.name)
-        settings = _settings(algorithm, values, set(values), task, architecture)
+        # The number of envs was checked when the run began, and what is stored may be a preset's.
+        settings = _settings(algorithm, values, set(values) - {"n_envs"}, task, architecture)
         yield _placed(config, algorithm, settings, architecture, init, task, test_task)
 
 
