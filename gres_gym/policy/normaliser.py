@@ -49,7 +49,7 @@ class Normaliser(Stateful):
     def __init__(self, codec: ObservationCodec, reference: Array) -> None:
         """Its arrays live where `reference` does."""
         self._least_variance = like(reference, codec.least_deviation() ** 2)
-        self.count = 0.0
+        self.count, self._limit = 0.0, _CLIP
         self.sums = like(reference, np.zeros((2, codec.size)))
 
     def add(self, count: float, sums: Array) -> None:
@@ -59,9 +59,12 @@ class Normaliser(Stateful):
 
     def start_from(self, scaling: Scaling, count: float) -> None:
         mean, scale = scaling.mean.astype(np.float64), scaling.scale.astype(np.float64)
+        # The policy must go on seeing what it saw, also if another library's normaliser had no floor.
+        floor = like(self._least_variance, scale**-2)
+        self._least_variance, self._limit = namespace(floor).minimum(self._least_variance, floor), scaling.limit
         self.add(count, count * np.stack([mean, mean**2 + scale**-2]))
 
     def scaling(self) -> Scaling:
         if not self.count:
             return Scaling.identity(self.sums.shape[1])._replace(limit=_CLIP)
-        return Scaling.standardising(self.sums / self.count, self._least_variance)
+        return Scaling.standardising(self.sums / self.count, self._least_variance)._replace(limit=self._limit)
