@@ -75,10 +75,12 @@ def only_inlined(function: Callable[..., Any], **options: Any) -> Any:
 
 # Gymnasium
 
+STEP_LIMIT = "_max_episode_steps"
+
 
 def step_limit(time_limit: Any) -> int:
     """Of a TimeLimit wrapper. Its spec has the number only if the env came from the registry."""
-    return time_limit._max_episode_steps
+    return getattr(time_limit, STEP_LIMIT)
 
 
 # ale-py
@@ -103,6 +105,11 @@ def reseeded_atari_state(serialised: bytes, rng: np.random.Generator) -> Any:
 def reset_envs_on_next_learn(model: Any) -> None:
     """`set_env` does this too, but wraps and checks the env again."""
     model._last_obs = None
+
+
+def restore_target_clock(dqn: Any) -> None:
+    """DQN times its target network by a count of its own, which only its pickles hold."""
+    dqn._n_calls = dqn.num_timesteps // dqn.n_envs
 
 
 # cmaes
