@@ -50,6 +50,8 @@ def search_space(start: Mapping[str, Any], fixed: Mapping[str, Any], asked: Mapp
     }
     choices = _CHOICES | (_WITH_TURNS if "turn_length" in start else {})
     space |= {name: values for name, values in choices.items() if name in start}
+    if start.get("ent_coef", 0) is None:  # SAC learns it.
+        del space["ent_coef"]
     if start.get("group_size", 1) > 1:
         space["group_size"] = [2, 4, 8]
     elif "group_size" not in asked:
