@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
+from gres_gym.envs.sb3_vec_env import VecEnvAdapter, is_sb3
 from gres_gym.envs.stack import layers
 
 Identity: TypeAlias = dict[str, str]
@@ -26,11 +27,13 @@ _BESIDE_THE_POINT |= {
     "vectorization_mode",
     "vector_kwargs",
     "wrappers",
+    "venv",
     "observation_space",
     "action_space",
 }
 _INERT_WRAPPERS = {"OrderEnforcing", "PassiveEnvChecker", "TimeLimit", "RecordEpisodeStatistics", "Monitor"}
 _INERT_WRAPPERS |= {"Contract", "MaskInInfo", "RecordVideo", "QuickAtariReset", "FreshWorld"}
+_INERT_WRAPPERS |= {"VecMonitor", "VecCheckNan", "VecVideoRecorder"}
 _SCALARS = (bool, int, float, complex, str, bytes, range, Enum, PurePath, type(None))
 
 
@@ -92,8 +95,11 @@ def _arguments(instance: Any) -> dict[str, Any]:
 def identity_of(env: Any, kwargs: Mapping[str, Any], attributes: str) -> Identity:
     """`attributes` says which of the env's own to read too, where no kwargs describe it: none, arguments or all."""
     *wrappers, base = layers(env)
+    if isinstance(base, VecEnvAdapter):
+        *inner, vec_env = base.vec_layers()
+        wrappers, base = wrappers + inner, base if base.spec and not is_sb3(vec_env, "DummyVecEnv") else vec_env
     base = getattr(base, "simulator", base) if type(base).__module__.startswith("gres_gym.") else base
-    if isinstance(base, SyncVectorEnv):
+    if isinstance(base, SyncVectorEnv) or is_sb3(base, "DummyVecEnv"):
         *inner, base = layers(base.envs[0])
         wrappers += inner
     spec = base.get_attr("spec")[0] if isinstance(base, AsyncVectorEnv) else getattr(base, "spec", None)

@@ -17,6 +17,8 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWra
 from gres_gym import internals
 from gres_gym.envs.contract import Contract, MaskInInfo
 from gres_gym.envs.resets import FreshWorld, with_better_reset
+from gres_gym.envs.sb3_vec_env import VecEnvAdapter, is_sb3
+from gres_gym.errors import UsageError
 
 _OBSERVATION_NORMALISERS = (wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation)
 _REWARD_NORMALISERS = (wrappers.NormalizeReward, wrappers.vector.NormalizeReward)
@@ -124,7 +126,9 @@ class Relinking:
 
     def _lanes(self, env: Any) -> Any:
         """A vector env whose own envs are relinked too."""
-        if isinstance(env, SyncVectorEnv):
+        if isinstance(env, VecEnvAdapter):
+            self._vec_env(env)
+        elif isinstance(env, SyncVectorEnv) or is_sb3(env, "DummyVecEnv"):
             self._undo.callback(setattr, env, "envs", env.envs)
             env.envs = [self.apply(lane) for lane in env.envs]
         elif isinstance(env, AsyncVectorEnv):
@@ -135,6 +139,23 @@ class Relinking:
                 env = AsyncVectorEnv([partial(_relinked, make) for make in env.env_fns], autoreset_mode=mode)
                 self._undo.callback(env.close)
         return env
+
+    def _vec_env(self, env: VecEnvAdapter) -> None:
+        outer = env
+        for layer in [*env.vec_layers()]:
+            if is_sb3(layer, "VecNormalize"):
+                self.removed.add("VecNormalize")
+                self._undo.callback(setattr, outer, "venv", layer)
+                outer.venv = layer.venv
+            else:
+                outer = layer
+        env.take_spaces()
+        self._lanes(env.base)
+        if env.lanes_have("obs_rms") or env.lanes_have("return_rms"):
+            raise UsageError(
+                "the processes of this VecEnv hold Gymnasium's normalisers, which cannot be left out there; "
+                "drop them, or use VecNormalize"
+            )
 
     def close(self) -> None:
         self._undo.close()

@@ -13,6 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrap
 
 from gres_gym.envs.contract import conformed, returned
 from gres_gym.envs.probe import Probe, Traits
+from gres_gym.envs.sb3_vec_env import VecEnvAdapter, is_sb3
 from gres_gym.envs.stack import is_trusted, is_wholly_trusted, layers
 from gres_gym.errors import UsageError
 from gres_gym.spaces.structure import leaves, nest, pick
@@ -22,8 +23,10 @@ _EVALUATION_LANES = 32
 
 def is_batched(env: Any) -> bool:
     """Isaac Lab's and mjlab's envs have a vector env's attributes without being one."""
-    return isinstance(env, VectorEnv) or all(
-        hasattr(env, name) for name in ("num_envs", "single_observation_space", "single_action_space", "step")
+    return (
+        isinstance(env, VectorEnv)
+        or is_sb3(env)
+        or all(hasattr(env, name) for name in ("num_envs", "single_observation_space", "single_action_space", "step"))
     )
 
 
@@ -53,6 +56,8 @@ class _Adopted(VectorEnv):
 
 
 def as_vector_env(env: Any) -> Any:
+    if is_sb3(env):
+        return VecEnvAdapter(env)
     return _Adopted(env) if is_batched(env) and not isinstance(env, VectorEnv) else env
 
 
