@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gres_gym.algorithms.base import Method as Method
     from gres_gym.algorithms.settings import EpisodeSettings as EpisodeSettings
+    from gres_gym.baselines.convert import from_sb3 as from_sb3
     from gres_gym.envs.functional import FunctionalEnv as FunctionalEnv
     from gres_gym.errors import GresError as GresError
     from gres_gym.policy.policy import Policy as Policy
@@ -41,6 +42,7 @@ _HOMES = {
     "compare": "study.compare",
     "evaluate": "training.saved",
     "export": "training.saved",
+    "from_sb3": "baselines.convert",
     "load": "training.saved",
     "optimiser": "training.registry",
     "register": "training.registry",

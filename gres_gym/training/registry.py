@@ -28,6 +28,9 @@ BUILT_IN = {
     "trust-region-es": "algorithms.trust_region_es:TrustRegionES",
     "ppo": "baselines.algorithms:PPO",
     "a2c": "baselines.algorithms:A2C",
+    "sac": "baselines.algorithms:SAC",
+    "td3": "baselines.algorithms:TD3",
+    "dqn": "baselines.algorithms:DQN",
 }
 _registered: dict[str, type[Method]] = {}
 _Registered = TypeVar("_Registered", bound=type[Method])
