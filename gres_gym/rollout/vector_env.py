@@ -78,6 +78,8 @@ class VectorEnvSimulator:
         xp, numbers = namespace(done), {}
         info = info["final_info"] if isinstance(info.get("final_info"), dict) else info
         for key, values in info.items():
+            if getattr(values, "dtype", None) == np.dtype(object) and any(isinstance(x, np.bool_) for x in values):
+                values = values.astype(float)  # Gymnasium does not take NumPy's bools for numbers.
             is_number = getattr(values, "shape", None) == done.shape and getattr(values.dtype, "kind", "f") in "biuf"
             if is_number and not str(key).startswith("_"):
                 numbers[key] = xp.astype(like(done, values), xp.float64)
