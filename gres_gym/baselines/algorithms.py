@@ -90,10 +90,11 @@ class Baseline:
 
     def _check_memory(self, architecture: Architecture, settings: Any, device: str | None) -> None:
         values = architecture.observations.size + sum(architecture.hidden) + architecture.actions.outputs
+        batch_setting = "batch_size" if hasattr(settings, "batch_size") else "n_steps, n_envs"
         on_device = {
             # Weights, gradients, two moments, and a copy for the checkpoint.
             "the networks (hidden)": 20 * self.networks * architecture.size,
-            "a minibatch (batch_size, hidden)": 12 * self.networks * values * self.batch_size(settings),
+            f"a minibatch ({batch_setting}, hidden)": 12 * self.networks * values * self.batch_size(settings),
         }
         on_host = self.buffer_memory(architecture, settings) | {"the envs (n_envs)": _LEAST_ENV_BYTES * settings.n_envs}
         if device:

@@ -28,7 +28,7 @@ class Ledger(Stateful):
         self.units = np.ones(codec.size, np.float32)
         """What each feature is multiplied by on its way to VecNormalize."""
         if settings.normalise and not task.is_trusted and task.traits.first_observations:
-            sizes = np.abs([codec.encode_one(x) for x in task.traits.first_observations]).max(axis=0)
+            sizes = np.abs([codec.flatten(x) for x in task.traits.first_observations]).max(axis=0)
             is_tiny = (sizes > _TINY_FEATURE[0]) & (sizes < _TINY_FEATURE[1])
             self.units[is_tiny] = 2 ** -np.round(np.log2(sizes[is_tiny]))
         self._clear()
