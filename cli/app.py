@@ -42,7 +42,7 @@ def root(
         bool, typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True)
     ] = False,
 ) -> None:
-    """Train Gymnasium policies by evolution, and compare them with PPO."""
+    """Train Gymnasium policies by evolution, and compare them with PPO, SAC and DQN."""
 
 
 # fmt: off
@@ -138,7 +138,9 @@ def evaluate(
     """Score a saved policy on fresh episodes."""
     options, output = o.library_options(context, "folder", "video"), _output(as_json)
     policy, film = _own_policy(options.pop("settings", {})), folder / "episode.mp4" if video else None
-    output.score(gres_gym.evaluate(folder, policy=policy, video=film, **options), film)
+    output.score(score := gres_gym.evaluate(folder, policy=policy, video=film, **options))
+    if video and not score.video:
+        raise typer.Exit(1)
 
 
 @app.command(epilog=_examples("export runs/mine", "export runs/mine --set policy=my_module:MyPolicy"))

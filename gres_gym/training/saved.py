@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +19,11 @@ from gres_gym.runs.hints import env_hint
 from gres_gym.runs.storage import write_atomically
 from gres_gym.runs.summary import Evaluation, Run
 from gres_gym.seeding import SCORING, episode_seeds
-from gres_gym.training.evaluation import Allowance, Evaluator, check_evaluation_memory, play_out
+from gres_gym.training.evaluation import Allowance, Evaluator, check_evaluation_memory
 from gres_gym.training.experiment import imported, open_test_task
 from gres_gym.training.notes import about_early_ends, about_the_env
 from gres_gym.training.stored import revived
+from gres_gym.training.video import record
 
 _USUAL = Allowance(episodes=100, steps=100_000, seconds=60.0, step_seconds=0.0)
 
@@ -47,6 +47,7 @@ def evaluate(
     """Score a run's policy on episodes that the run never saw, and record one to `video` if given.
 
     The default is 100 episodes, or fewer where they are dear. A Policy has no env of its own, so name one.
+    If the video cannot be recorded, the score has `video=None` and a note that says why.
     """
     if (episodes is not None and episodes < 1) or seed < 0:
         raise UsageError(f"episodes={episodes}, seed={seed}; give 1 or more episodes and a seed of 0 or more")
@@ -73,8 +74,10 @@ def evaluate(
                 outcomes = tester.play_within(saved, seeds[0], allowance, may_add=False)
         score = tester.score(outcomes)
         score.notes += notes + about_early_ends(score, task) + about_the_env(task)
-        if video:
-            _record(task, saved, int(seeds[0]), Path(video))
+        if video and (fault := record(task, saved, int(seeds[0]), Path(video))):
+            score.notes.append(f"no video: {fault}")
+        elif video:
+            score.video = Path(video)
     return score
 
 
@@ -101,23 +104,6 @@ def _task_of(request: dict[str, Any], env: Any, env_kwargs: Any, wrappers: Any) 
         )
     change = differences(identity, task.identity) if identity else ""
     return task, [f"this is another env than the run's ({change})"] if change else []
-
-
-def _record(task: Task, policy: Policy, seed: int, path: Path) -> None:
-    imageio = import_extra("imageio.v2", "video", "recording a video")
-    if task.vector or "rgb_array" not in task.render_modes:
-        raise UsageError(f"{task.name} cannot be recorded; that needs a single env with the render mode rgb_array")
-    try:
-        env = task.live or replace(task.make, kwargs={**task.make.kwargs, "render_mode": "rgb_array"})()
-    except TypeError:  # A factory that takes no arguments may have set the mode itself.
-        env = task.make()
-    with closing(env):
-        if env.render_mode != "rgb_array":
-            raise UsageError(f"the env has render_mode={env.render_mode!r}; build it with render_mode='rgb_array'")
-        with imageio.get_writer(path, fps=env.metadata.get("render_fps") or 30, macro_block_size=2) as writer:
-            observation, info = env.reset(seed=seed)
-            writer.append_data(env.render())
-            play_out(env, policy, observation, info, after_step=lambda: writer.append_data(env.render()))
 
 
 def export(run_dir: Run | Path | str | Policy, policy: Any = None, *, out: Path | str | None = None) -> Path:
