@@ -1,7 +1,5 @@
 """What the commands print. Results go to stdout and progress to stderr; a pipe gets plain lines."""
 
-import csv
-import math
 import os
 import shlex
 import sys
@@ -55,14 +53,10 @@ class Output:
             self._say("")
             self._figures([headings[0], *headings[fitting:]], [[line[0], *line[fitting:]] for line in lines])
 
-    def _curve(self, folder: Path) -> None:
+    def _curve(self, run: Any) -> None:
         import plotext
 
-        with (folder / "metrics.csv").open(newline="", encoding="utf-8") as file:
-            points = [
-                (int(row["steps"]), float(row["train_return"])) for row in csv.DictReader(file) if row["train_return"]
-            ]
-        if len(points := [point for point in points if math.isfinite(point[1])]) > 2:
+        if len(points := run.training_curve()) > 2:
             (steps, returns), figure = zip(*points, strict=True), plotext.figure
             figure.plot_size(min(self._console.width, 90), 15)
             figure.theme("colorless")
@@ -78,7 +72,7 @@ class Output:
         if self._printed_as_json(run.model_dump()):
             return
         if self._console.is_terminal:
-            self._curve(run.dir)
+            self._curve(run)
         self._say(f"{run.algo} on {run.env}: {_score(run)}", "bold")
         where = f"{run.backend} back end, {run.device}" + (f" ×{run.workers}" if run.workers > 1 else "")
         self._say(
@@ -98,9 +92,9 @@ class Output:
         for note in dropped + score.notes:
             self._say(f"note: {note}", "yellow")
 
-    def score(self, score: Any, video: Path | None) -> None:
-        if not self._printed_as_json(score.model_dump() | {"video": video}):
-            self._say(_score(score) + (f"\nvideo in {video}" if video else ""))
+    def score(self, score: Any) -> None:
+        if not self._printed_as_json(score.model_dump()):
+            self._say(_score(score) + (f"\nvideo in {score.video}" if score.video else ""))
             self._notes(score)
 
     def exported(self, path: Path) -> None:
@@ -119,6 +113,8 @@ class Output:
             self._say("\nAll tasks, each scaled from its worst run (0) to its best (1)", "bold")
             self._figures(["algorithm", "IQM [95%]"], [[x.name, with_interval(x.iqm, x.interval)] for x in aggregate])
         self._say("\n" + "\n".join(comparison.verdicts()), "bold")
+        for line in comparison.baseline_notes():
+            self._say(line)
         self._say(f"report, curves and rows: {comparison.dir / 'report.html'}")
 
     def tuned(self, tuned: Any, objective: str) -> None:

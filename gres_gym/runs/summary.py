@@ -1,5 +1,8 @@
 """What scoring a policy, and a finished run, report."""
 
+import csv
+import math
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,6 +42,8 @@ class Score(BaseModel):
 
 class Evaluation(Score):
     returns: list[float] = Field(repr=False)
+    video: Path | None = None
+    """None if none was asked for, or if it could not be recorded; a note then says why."""
 
 
 class Run(Score):
@@ -78,3 +83,16 @@ class Run(Score):
     @property
     def dir(self) -> Path:
         return self.run_dir
+
+    def training_curve(self) -> list[tuple[int, float]]:
+        """Steps and the mean return of recent training episodes, from metrics.csv if that is still there."""
+        rows = []
+        with suppress(OSError), (self.dir / "metrics.csv").open(newline="", encoding="utf-8") as file:
+            rows = list(csv.DictReader(file))
+        points = [(int(row["steps"]), float(row["train_return"] or "nan")) for row in rows]
+        return [point for point in points if math.isfinite(point[1])]
+
+    def _repr_html_(self) -> str:
+        from gres_gym.runs.notebook import run_html
+
+        return run_html(self)

@@ -1,12 +1,12 @@
 """Learning curves: a thin line a seed, and a thick one for their interquartile mean."""
 
-import io
+from typing import Any
 
 import numpy as np
-from matplotlib import colormaps, rc_context
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from gres_gym.formatting import count
+from gres_gym.runs.notebook import return_plot
 from gres_gym.runs.summary import Run
 from gres_gym.study.results import Row
 from gres_gym.study.statistics import interquartile_mean
@@ -22,9 +22,9 @@ def _curve(run: Run, axis: str) -> tuple[np.ndarray, np.ndarray]:
 
 def curves(env: str, rows: list[Row], axis: str, names: list[str]) -> bytes:
     """A PNG. `names` lists the rows of all tasks, so that each keeps its colour from plot to plot."""
-    with rc_context({"text.parse_math": False, "font.size": 11}):
-        figure = Figure(figsize=(6.4, 4 + 0.25 * ((len(rows) + 1) // 2)), dpi=130, layout="constrained")
-        axes, handles = figure.add_subplot(), []
+
+    def draw(figure: Figure, axes: Any) -> None:
+        handles = []
         for row in rows:
             index = names.index(row.name)
             colour, dashes = colormaps["tab10"](index % 10), ["-", "--", ":", "-."][index // 10 % 4]
@@ -36,22 +36,10 @@ def curves(env: str, rows: list[Row], axis: str, names: list[str]) -> bytes:
             handles += axes.plot(grid, middle, dashes, color=colour, linewidth=2.4)
         for threshold in {row.threshold for row in rows if row.threshold is not None}:
             axes.axhline(threshold, color="0.3", linewidth=1, linestyle="--")
-        axes.set(xscale="log", xlabel=AXES[axis], ylabel="mean return", title=env)
-        axes.xaxis.set_major_formatter(lambda value, _: count(value) if value >= 1000 else f"{value:g}")
-        axes.xaxis.set_minor_formatter(lambda value, _: "")
-        axes.grid(alpha=0.25)
-        axes.spines[["top", "right"]].set_visible(False)
-        labels = [
-            f" {row.name} ({row.backend})" for row in rows
-        ]  # The space keeps a name like _mine from being hidden.
-        figure.legend(
-            handles,
-            labels,
-            loc="outside lower center",
-            ncols=1 + (max(map(len, labels)) < 36),
-            frameon=False,
-            fontsize=10,
-        )
-        picture = io.BytesIO()
-        figure.savefig(picture, format="png")
-    return picture.getvalue()
+        axes.set_xscale("log")
+        # The space keeps a name like _mine from being hidden.
+        labels = [f" {row.name} ({row.backend})" for row in rows]
+        columns = 1 + (max(map(len, labels)) < 36)
+        figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False, fontsize=10)
+
+    return return_plot(env, AXES[axis], 4 + 0.25 * ((len(rows) + 1) // 2), draw)

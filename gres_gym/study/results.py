@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import BaseModel, Field
 
-from gres_gym.formatting import number
+from gres_gym.formatting import number, spelled
 from gres_gym.runs.summary import Run
 from gres_gym.study import statistics
 from gres_gym.study.statistics import Interval, clearly_better, interquartile_mean, interval
+from gres_gym.training import registry
 
 
 class Entry(NamedTuple):
@@ -195,6 +196,29 @@ class Comparison:
         if self.repeats:
             lines.append(f"{self.repeats} more runs repeat the seed and the result of another, and count once.")
         return lines
+
+    def baseline_notes(self) -> list[str]:
+        """What each baseline was given, so that a reader can judge whether the comparison is fair."""
+        return [f"{row.name} on {row.env} {_given(row)}." for row in self.rows if registry.is_baseline(row.algo)]
+
+    def _repr_html_(self) -> str:
+        from gres_gym.study.notebook import comparison_html
+
+        return comparison_html(self)
+
+
+_ABOUT_THE_RUN = {"decay_steps", "eval_episodes", "validation_episodes", "episode_cap"}
+_ABOUT_THE_RUN |= {"checkpoint_seconds", "stall_seconds"}
+
+
+def _given(row: Row) -> str:
+    fields, settings = registry.find(row.algo).Settings.model_fields, row.entries[0].manifest["request"]["settings"]
+    usual = {name: spelled(field.default) for name, field in fields.items() if name not in _ABOUT_THE_RUN}
+    changes = [f"{name}={spelled(x)}" for name, x in settings.items() if spelled(x) != usual.get(name, spelled(x))]
+    source = "started from the RL Zoo's preset" if row.preset else "had no preset"
+    return f"{source}, and ran with Stable-Baselines3's defaults" + (
+        f" but for {', '.join(changes)}" if changes else ""
+    )
 
 
 def _early_ends(rows: list[Row]) -> str:

@@ -96,7 +96,11 @@ def open_display(progress: bool | None) -> Iterator[Display]:
     shell = sys.modules["IPython"].get_ipython() if "IPython.display" in sys.modules else None
     if progress is not False and hasattr(shell, "kernel"):
         notebook = _Notebook()
-        yield notebook
+        try:
+            yield notebook
+        except BaseException:
+            notebook.show("stopped")
+            raise
         notebook.show("done", 1.0)
     elif progress is not False and sys.stderr and sys.stderr.isatty():
         from rich import progress as bars

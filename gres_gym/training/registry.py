@@ -52,6 +52,10 @@ def names() -> list[str]:
     return [*BUILT_IN, *_registered]
 
 
+def is_baseline(name: str) -> bool:
+    return BUILT_IN.get(name, "").startswith("baselines.")
+
+
 def find_class(algo: str | type[Method]) -> Any:
     """The class for a name, for `module:Class`, or for itself."""
     if isinstance(algo, str) and ":" not in algo:
