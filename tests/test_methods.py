@@ -58,9 +58,15 @@ def test_it_survives_flat_tied_or_missing_fitness_and_still_learns(algo, options
     assert bowl(optimise(search, bowl, 30)) > bowl(before)
 
 
-@pytest.mark.parametrize("algo", list(registry.BUILT_IN))
+@pytest.mark.parametrize(
+    "algo", [name for name in registry.BUILT_IN if name not in ("sac", "td3")]
+)  # Those need a Box.
 def test_it_learns_a_tiny_task_and_repeats_from_its_seed(train, algo):
-    options = {"n_steps": 128, "learning_rate": 0.003} if algo == "ppo" else {}
+    quick = {
+        "ppo": {"n_steps": 128, "learning_rate": 0.003},
+        "dqn": {"hidden": 16, "gradient_steps": 1, "learning_rate": 0.01},
+    }
+    options = quick.get(algo, {})
     first, second = (train(algo, Echo, steps=5000 if algo in EVOLUTION else 1000, **options) for _ in range(2))
     assert first.mean_return == 8
     assert (weights(first) == weights(second)).all()

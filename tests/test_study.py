@@ -91,8 +91,8 @@ def test_an_earlier_policy_is_handed_back_if_it_validates_clearly_better(train):
 
 
 def test_what_stable_baselines3_cannot_do_is_said_before_anything_runs():
-    with pytest.raises(GresError, match=r"ppo .*action masks"):
-        compare(["es", "ppo"], Masked, out="study")
+    with pytest.raises(GresError, match=r"a2c .*action masks"):
+        compare(["es", "a2c"], Masked, out="study")
     assert not Path("study").exists()
 
 
