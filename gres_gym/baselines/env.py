@@ -60,7 +60,7 @@ class _VectorEnv(VecEnv):
 
     def __init__(self, job: Job, actions: ActionMap, ledger: Ledger) -> None:
         task = job.task
-        self._simulator = VectorEnvSimulator(task.training_vector, task.vector_device, job.architecture)
+        self._simulator = VectorEnvSimulator(task.training_vector, task.vector_device, job.architecture, task.traits)
         self._actions, self._lanes = actions, [Lane(ledger) for _ in range(job.settings.n_envs)]
         self._gives_masks, self._seed = task.traits.gives_masks, 0
         super().__init__(len(self._lanes), _flat_space(job), actions.space)
