@@ -270,7 +270,7 @@ def test_a_users_module_learns_and_reloads_with_its_buffers(train, algo):
     ("algo", "env", "options"),
     [
         ("ppo", "Pendulum-v1", {"rescale_actions": False, "normalise": True, "use_sde": True}),
-        ("ppo", "CartPole-v1", {"activation": "relu"}),
+        ("ppo", "CartPole-v1", {"activation": "relu", "normalise": False}),
         ("a2c", Spot, {}),
     ],
 )
