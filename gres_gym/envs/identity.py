@@ -12,10 +12,10 @@ from pathlib import PurePath
 from typing import Any, TypeAlias
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv
 
-from gres_gym.envs.sb3_vec_env import VecEnvAdapter, is_sb3
-from gres_gym.envs.stack import layers
+from gres_gym.envs.sb3_vec_env import VecEnvAdapter
+from gres_gym.envs.stack import lanes_in_sight, layers
 
 Identity: TypeAlias = dict[str, str]
 
@@ -97,10 +97,10 @@ def identity_of(env: Any, kwargs: Mapping[str, Any], attributes: str) -> Identit
     *wrappers, base = layers(env)
     if isinstance(base, VecEnvAdapter):
         *inner, vec_env = base.vec_layers()
-        wrappers, base = wrappers + inner, base if base.spec and not is_sb3(vec_env, "DummyVecEnv") else vec_env
+        wrappers, base = wrappers + inner, base if base.spec and not lanes_in_sight(base) else vec_env
     base = getattr(base, "simulator", base) if type(base).__module__.startswith("gres_gym.") else base
-    if isinstance(base, SyncVectorEnv) or is_sb3(base, "DummyVecEnv"):
-        *inner, base = layers(base.envs[0])
+    if lanes := lanes_in_sight(base):
+        *inner, base = layers(lanes[0])
         wrappers += inner
     spec = base.get_attr("spec")[0] if isinstance(base, AsyncVectorEnv) else getattr(base, "spec", None)
     given = {**kwargs, **getattr(spec, "kwargs", {})} if attributes == "none" else getattr(spec, "kwargs", None) or {}

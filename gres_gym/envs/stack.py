@@ -39,10 +39,15 @@ def is_trusted(layer: Any) -> bool:
     return type(layer).__module__.startswith(("gymnasium.", "ale_py.", "gres_gym.")) and not hasattr(layer, "simulator")
 
 
+def lanes_in_sight(env: Any) -> list[gym.Env]:
+    """A vector env's own envs, where they are in this process."""
+    holder = env.base if isinstance(env, VecEnvAdapter) else env
+    return holder.envs if isinstance(holder, SyncVectorEnv) or is_sb3(holder, "DummyVecEnv") else []
+
+
 def is_wholly_trusted(env: Any) -> bool:
     base = env.unwrapped
-    lanes = base.envs if isinstance(base, SyncVectorEnv) else []
-    is_visible = not isinstance(base, AsyncVectorEnv)
+    lanes, is_visible = lanes_in_sight(base), not isinstance(base, AsyncVectorEnv | VecEnvAdapter)
     return is_visible and all(map(is_trusted, layers(env))) and all(map(is_wholly_trusted, lanes))
 
 
@@ -128,7 +133,7 @@ class Relinking:
         """A vector env whose own envs are relinked too."""
         if isinstance(env, VecEnvAdapter):
             self._vec_env(env)
-        elif isinstance(env, SyncVectorEnv) or is_sb3(env, "DummyVecEnv"):
+        elif lanes_in_sight(env):
             self._undo.callback(setattr, env, "envs", env.envs)
             env.envs = [self.apply(lane) for lane in env.envs]
         elif isinstance(env, AsyncVectorEnv):

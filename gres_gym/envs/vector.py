@@ -14,7 +14,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrap
 from gres_gym.envs.contract import conformed, returned
 from gres_gym.envs.probe import Probe, Traits
 from gres_gym.envs.sb3_vec_env import VecEnvAdapter, is_sb3
-from gres_gym.envs.stack import is_trusted, is_wholly_trusted, layers
+from gres_gym.envs.stack import is_trusted, is_wholly_trusted, lanes_in_sight, layers
 from gres_gym.errors import UsageError
 from gres_gym.spaces.structure import leaves, nest, pick
 
@@ -91,11 +91,11 @@ def probed(env: VectorEnv, probes_lanes: bool = True) -> tuple[VectorEnv, str | 
 
 def _traits_of_lanes(env: Any) -> Traits:
     """Where its envs are in sight, two of them are probed as any other env is."""
-    if not isinstance(env, SyncVectorEnv) or env.num_envs < 2 or is_wholly_trusted(env):
+    if len(lanes := lanes_in_sight(env)) < 2 or is_wholly_trusted(env):
         return Traits()
-    probe = Probe(env.envs[0])
+    probe = Probe(lanes[0])
     probe.play_once()
-    if probe.compare_with(env.envs[1]).shares_simulator:
+    if probe.compare_with(lanes[1]).shares_simulator:
         raise UsageError(
             "the vector env's lanes disturb each other; pass one instance of the env, or use AsyncVectorEnv"
         )

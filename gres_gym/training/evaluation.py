@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
+from gres_gym.envs.sb3_vec_env import VecEnvAdapter
 from gres_gym.envs.task import Task
 from gres_gym.errors import EnvError
 from gres_gym.memory import check_memory
@@ -105,7 +106,7 @@ class Evaluator(Stateful):
             self._collector = PooledCollector(pool, role, self._lanes, architecture, task)
         self.steps = self.failed = 0
         # Where the seed does not choose the episode, every new instance would start on the same few.
-        has_instances = not vector or isinstance(vector.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        has_instances = not vector or isinstance(vector.unwrapped, SyncVectorEnv | AsyncVectorEnv | VecEnvAdapter)
         self._in_sequence = has_instances and not task.traits.repeats_from_seed
         self._may_ignore_seeds = has_instances and not task.is_trusted
 
