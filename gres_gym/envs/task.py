@@ -16,7 +16,7 @@ from gres_gym.envs.identity import identity_of, in_common
 from gres_gym.envs.naming import EnvSource, WrapperSource, find_env, find_wrapper
 from gres_gym.envs.probe import Probe
 from gres_gym.envs.stack import Relinking, depends_on_seed_alone, is_wholly_trusted, time_limit
-from gres_gym.envs.vector import as_vector_env, is_batched, is_independent_copy, probed, rebuilder
+from gres_gym.envs.vector import as_vector_env, is_batched, is_independent_copy, probed, rebuilder, simulator_of
 from gres_gym.errors import UsageError
 from gres_gym.imports import import_extra, missing_extra, name_of
 
@@ -241,7 +241,7 @@ class Task:
             with seeded_globals(1):
                 second = self._build(self._open, key=1)
                 self.evaluation_vector = (
-                    None if second.unwrapped is self.vector.unwrapped else probed(second, probes_lanes=False)[0]
+                    None if simulator_of(second) is simulator_of(self.vector) else probed(second, probes_lanes=False)[0]
                 )
 
     def lanes_stepped(self, groups: int) -> int:

@@ -61,6 +61,12 @@ def as_vector_env(env: Any) -> Any:
     return _Adopted(env) if is_batched(env) and not isinstance(env, VectorEnv) else env
 
 
+def simulator_of(env: VectorEnv) -> Any:
+    """The user's own object, inside all wrappers and adapters."""
+    base = env.unwrapped
+    return base.base if isinstance(base, VecEnvAdapter) else base.simulator if isinstance(base, _Adopted) else base
+
+
 class _Unseeded(VectorWrapper):
     """For EnvPool, which is seeded when it is made, and warns at every seeded reset."""
 
