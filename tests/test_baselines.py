@@ -191,7 +191,7 @@ def test_the_report_says_what_the_baselines_got():
 @pytest.mark.parametrize(
     ("algo", "options", "steps"),
     [
-        ("ppo", {"n_steps": 5000}, range(90, 101)),
+        ("ppo", {"n_steps": 4096}, range(90, 101)),
         ("ppo", {"n_steps": 8, "batch_size": 8, "n_epochs": 5000}, [8]),
         ("sac", {"learning_starts": 0, "gradient_steps": 5000}, [2]),
     ],

@@ -143,7 +143,7 @@ def test_a_converted_policy_is_exported():
 
 @pytest.mark.parametrize("algo", ["gres-plus", "ppo"])
 def test_a_vec_env_trains_without_its_vec_normalize_and_gets_it_back(train, algo):
-    normaliser = VecNormalize(make_vec_env(Reporting, 4))
+    normaliser = VecNormalize(DummyVecEnv([Reporting] * 4))
     env, seen = VecMonitor(normaliser), []
     options = {"steps": 1024, **QUICK[algo]} if algo in QUICK else {"steps": 6000, "turn_length": 2}
     run = train(algo, env, callbacks=[lambda now: seen.append(now.metrics)], **options)
@@ -183,6 +183,12 @@ def test_a_run_knows_its_vec_env_from_another(train):
     with pytest.raises(GresError, match="another env"):
         resume(run, steps=1200, env=make_vec_env(Echo, 2, env_kwargs={"length": 5}))
     assert resume(run, steps=1200, env=make_vec_env(Echo, 2)).steps > run.steps
+
+
+def test_a_factory_that_returns_one_vec_env_is_not_taken_for_two(train):
+    env, seen = make_vec_env(Echo, 2), []
+    train("a2c", lambda: env, steps=400, watch=True, callbacks=[lambda now: seen.append(now.metrics["episode_length"])])
+    assert {round(length, 6) for length in seen if length} == {8}
 
 
 def make_aim():

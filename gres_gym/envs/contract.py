@@ -60,7 +60,7 @@ def conformed(observation: Any, space: gym.Space, batch: tuple[int, ...] = ()) -
 def numbers_in(info: dict[str, Any]) -> dict[str, float]:
     """The entries of one env's info that are single numbers."""
     scalars = {key: x for key, x in info.items() if np.isscalar(x) or getattr(x, "shape", None) == ()}
-    return {key: float(x) for key, x in scalars.items() if to_numpy(x).dtype.kind in "biuf"}  # type: ignore[arg-type]
+    return {key: float(x) for key, x in scalars.items() if to_numpy(x).dtype.kind in "biuf"}
 
 
 def _number(reward: Any) -> float:
