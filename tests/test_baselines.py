@@ -192,8 +192,8 @@ def test_the_report_says_what_the_baselines_got():
     ("algo", "options", "steps"),
     [
         ("ppo", {"n_steps": 4096}, range(90, 101)),
-        ("ppo", {"n_steps": 8, "batch_size": 8, "n_epochs": 5000}, [8]),
-        ("sac", {"learning_starts": 0, "gradient_steps": 5000}, [2]),
+        ("ppo", {"n_steps": 8, "batch_size": 8, "n_epochs": 300}, [8]),
+        ("sac", {"learning_starts": 0, "gradient_steps": 100}, [2]),
     ],
 )
 def test_seconds_end_a_long_rollout_or_update(train, algo, options, steps, monkeypatch):

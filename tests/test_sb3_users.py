@@ -126,9 +126,9 @@ def test_fine_tuning_starts_from_the_models_own_actions(train, kind, algo):
         "es": {"sigma": 1e-6},
     }
     first, options = [], {"learning_rate": 1e-9, "steps": 2000, "workers": 1} | still.get(algo, {})
-    stop = [lambda now: first.append(now.policy()) or False]
+    stop = [lambda now: first.extend([now.policy(), taken[-now.steps :]]) or False]
     run = train(algo, lambda: Noting(VECTOR, acted), init=start, callbacks=stop, **options)
-    observations, actions = map(np.array, zip(*taken[-run.steps :], strict=True))
+    observations, actions = map(np.array, zip(*first[1], strict=True))
     for policy in (first[0], load(run)):  # The normaliser has moved a little.
         np.testing.assert_allclose(policy.predict(observations)[0], start.predict(observations)[0], atol=0.05)
     if algo in still:  # Without noise, these are also the actions that training took.
