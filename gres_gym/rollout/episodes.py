@@ -95,7 +95,7 @@ class EpisodeTracker(Stateful):
         trajectory = replace(trajectory, transitions=record, moments=_moments(record.observations))
         returns, lengths = self._close(np.where(valid, rewards, 0), valid, ended & valid)
         is_whole = ~is_cut[ended & valid]
-        trajectory.counted_steps = int(valid.sum())
+        trajectory.counted_steps, trajectory.returns = int(valid.sum()), tuple(returns[is_whole].tolist())
         return trajectory, Episodes(steps, returns[is_whole], lengths[is_whole], failed, len(valid))
 
     def _spoiled_steps(self, faults: np.ndarray, ended: np.ndarray) -> tuple[np.ndarray, int]:

@@ -130,6 +130,8 @@ class Trajectory(_Arrays):
     """The numbers in the `info` of an episode's last step, NaN where absent. For a segment, of its last to end."""
     counted_steps: int = 0
     """The steps that `moments` covers, once failed episodes have been dealt with."""
+    returns: tuple[float, ...] = ()
+    """Of the sound episodes that ended in a segment. `EpisodeTracker` fills it in."""
     idle_steps: Array = 0
     """Steps that a vector env took in lanes whose episode was over."""
     masked: bool = False
