@@ -218,7 +218,7 @@ def test_a_whitened_step_moves_the_outputs_by_one(rng, fan_in):
 
 
 def mean_return(folder, env, steps, preset=False, wrappers=(), **settings):
-    settings |= {"eval_episodes": 10}
+    settings |= {"eval_episodes": 10, "replay_ratio": 0}
     return train(
         "gres-plus", env, steps=steps, seed=1000, preset=preset, settings=settings, wrappers=wrappers, workers=1,
         out=folder,
@@ -250,6 +250,7 @@ def test_variants_learn(tmp_path, settings):
 
 def generation_lengths(train, **options):
     seen = [0]
+    options |= {"replay_ratio": 0}
     run = train("gres-plus", "CartPole-v1", steps=200_000, callbacks=[lambda now: seen.append(now.steps)], **options)
     return run, np.diff(seen)
 
@@ -322,4 +323,27 @@ class Hoard(gym.Env):
 @pytest.mark.parametrize("seed", range(3))
 def test_short_truncated_episodes_do_not_mislead_the_critic(train, seed):
     # Selling all demand with no stock left over would earn 180; ordering nothing earns 0.
-    assert train("gres-plus", Hoard, steps=30_000, seed=seed, eval_episodes=20).mean_return > 110
+    assert train("gres-plus", Hoard, steps=30_000, seed=seed, eval_episodes=20, replay_ratio=0).mean_return > 110
+
+
+class Buried(gym.Env):
+    """Pays a sum that its first feature foretells. The second is noise, in far larger units."""
+
+    observation_space, action_space = gym.spaces.Box(-np.inf, np.inf, (130,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.seen = self.np_random.normal(size=130).astype(np.float32)
+        self.seen[1] *= 1e6
+        self.seen[2:] = 0
+        return self.seen, {}
+
+    def step(self, action):
+        return self.seen, float(self.seen[0]), True, False, {}
+
+
+def test_the_critic_sees_wide_observations_in_mixed_units(train):
+    errors = []
+    options = {"callbacks": [lambda now: errors.append(now.metrics["td_error"])], "replay_ratio": 0, "workers": 1}
+    train("gres-plus", Buried, steps=8000, **options)
+    assert errors[-1] < 0.4

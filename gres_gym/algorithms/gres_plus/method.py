@@ -16,8 +16,10 @@ from gres_gym.algorithms.gres_plus.advantages import (
     horizons,
     standard_scores,
 )
+from gres_gym.algorithms.gres_plus.experience import row_bytes
 from gres_gym.algorithms.gres_plus.exploration import Exploration, ExplorationSettings
 from gres_gym.algorithms.gres_plus.projection import Whitener, clipped_change, projected, with_ones
+from gres_gym.algorithms.gres_plus.replayed_turns import ReplayedTurns, ReplaySettings, can_replay, capacity
 from gres_gym.algorithms.settings import Count, Momentum, NonNegative, Positive, Share, Widths
 from gres_gym.arrays import Array, like, namespace
 from gres_gym.errors import UsageError
@@ -39,7 +41,7 @@ _LEAST_GENERATIONS = 40
 """Rounds are joined only while the run so far is this many generations long, so that little of a budget is left."""
 
 
-class GresPlusSettings(ExplorationSettings, CriticSettings):
+class GresPlusSettings(ExplorationSettings, CriticSettings, ReplaySettings):
     mirrored: ClassVar[bool] = False
 
     hidden: Widths = (64,)
@@ -105,6 +107,8 @@ class GresPlus(Method):
         "exploration": "exploration",
         "average": "average",
         "largest_reward": "largest_reward",
+        "replay": "replay",
+        "before_replay": "before_replay",
     }
 
     def setup(self) -> None:
@@ -129,6 +133,10 @@ class GresPlus(Method):
         self.whiteners = [Whitener(rows + 1, settings.damping, parent) for rows, _ in shapes]
         self.exploration, self.average = Exploration(settings, self.seed, parent), parent + 0
         self.largest_reward = like(parent, np.zeros(1, np.float32))
+        has_replay = can_replay(settings, architecture)
+        self.replay = ReplayedTurns(settings, architecture, self.seed, parent) if has_replay else None
+        self.before_replay = parent + 0
+        """What real turns go on from if replay fails its trial."""
 
     @classmethod
     def memory_needed(cls, settings: Any, size: int) -> int:
@@ -140,7 +148,11 @@ class GresPlus(Method):
         (usual, long), inputs = horizons(settings), min(features, MOST_INPUTS) + 2
         steps = usual.window if features <= MOST_INPUTS else settings.population * settings.turn_length
         width = settings.critic_width or 64
+        architecture = problem.architecture
+        rows = capacity(settings, architecture) if can_replay(settings, architecture) else 0
         return {
+            # A checkpoint copies the rows.
+            "replayed turns (replay_ratio)": 2 * rows * row_bytes(features, architecture.actions.outputs),
             "a generation's steps (population, turn_length, critic_memory)": steps * (40 * features + 24 * sum(widths)),
             "the replay buffer (critic_memory)": 3 * long.window * (8 * inputs + 24),
             "the critic (critic_width)": width * (64 * width + 24 * (steps + MOST_REPLAYED)),
@@ -150,7 +162,16 @@ class GresPlus(Method):
         return self.average
 
     def diagnostics(self) -> dict[str, float]:
-        return {"sigma": self._sigma, "learning_rate": self.rate, "td_error": float(self.advantages.error[0])}
+        return {
+            "sigma": self._sigma,
+            "learning_rate": self.rate,
+            "td_error": float(self.advantages.error[0]),
+            "replaying": float(self._replaying is not None),
+        }
+
+    @property
+    def _replaying(self) -> ReplayedTurns | None:
+        return self.replay if self.replay and self.replay.handover.is_replaying else None
 
     @property
     def _sigma(self) -> float:
@@ -169,6 +190,8 @@ class GresPlus(Method):
         return max(1, min(round(slowing), longest // (settings.population * settings.turn_length)))
 
     def sample(self, rng: np.random.Generator) -> Population:
+        if self._replaying:
+            return self.gaussian(rng, self._replaying.sigma(self.steps))
         sigma, drift = self._sigma * self._scales, self.settings.drift
         population = self.gaussian(rng, math.sqrt(1 - drift) * sigma)
         return replace(population, centres=self.parent + math.sqrt(drift) * sigma * self.exploration.drifts)
@@ -176,19 +199,37 @@ class GresPlus(Method):
     def plan(self) -> Plan:
         population, settings = self.ask(), self.settings
         seeds = TRAINING + self._rng.integers(SEED_RANGE, size=(population.groups, 1))
+        if self._replaying:
+            # Turns of one step keep a member's noise out of the rest of a target. A short run learns more often.
+            rounds = min(max(settings.decay_steps // (50 * settings.population), 1), settings.turn_length)
+            return Plan(population, seeds, 1, rounds, settings.action_noise)
         # Members are drawn anew each generation, so their own order is already a random one.
         return Plan(population, seeds, settings.turn_length, self.rounds, settings.action_noise)
 
     def learn(self, plan: Plan, trajectory: Trajectory, scaling: Scaling) -> None:
         assert trajectory.transitions is not None
-        if trajectory.counted_steps:
+        count, steps = trajectory.counted_steps, self.steps + trajectory.counted_steps
+        if count:
             record = replace(trajectory.transitions, rewards=self._finite(trajectory.transitions.rewards))
             self.exploration.note_rewards(record.rewards)
-            credit = self._credit(record)
-            if self.steps:  # The first generation played before there was a normaliser.
-                self._ascend(plan.population, record, credit, scaling)
-        self.exploration.move_on(trajectory.counted_steps, self.rounds, self._rng)
-        self.end_generation(trajectory.counted_steps)
+            if self.replay:
+                self.replay.remember(record, steps)
+            if not self._replaying:
+                credit = self._credit(record, scaling)
+                if self.steps:  # The first generation played before there was a normaliser.
+                    self._ascend(plan.population, record, credit, scaling)
+            elif self._replaying.experience.count:
+                self.parent = self._replaying.improve(self.parent, scaling, count, steps, self._rng)
+                self.average = self.average + (1 - self.settings.averaging) * (self.parent - self.average)
+        self.exploration.move_on(count, self.rounds, self._rng)
+        if self.replay:
+            was_replaying = self._replaying
+            self.replay.handover.note(steps, trajectory.returns)
+            if self._replaying and not was_replaying:
+                self.parent = self.before_replay = self.average
+            elif was_replaying and not self._replaying:
+                self.parent = self.average = self.before_replay
+        self.end_generation(count)
 
     def _finite(self, rewards: Array) -> Array:
         xp = namespace(rewards)
@@ -197,7 +238,7 @@ class GresPlus(Method):
         stand_in = _RUIN * xp.where(self.largest_reward > 0, self.largest_reward, 1.0)
         return xp.where(is_finite, rewards, xp.sign(rewards) * stand_in)
 
-    def _credit(self, record: Transitions) -> Array:
+    def _credit(self, record: Transitions, scaling: Scaling) -> Array:
         """Each step's credit, shape (groups, rounds, group_size, turn_length)."""
         xp, settings = namespace(record.rewards), self.settings
         turns = (len(record.rewards), -1, settings.group_size, settings.turn_length)
@@ -207,6 +248,10 @@ class GresPlus(Method):
             if self._is_blind:  # Nor can it then tell a novel state, or a dangerous one.
                 boldness, curiosity, nothing = 0.0, 0.0, record.observations[..., :0]
                 record = replace(record, observations=nothing, next_observations=nothing)
+            elif record.observations.shape[-1] + record.recurrent.shape[-1] > MOST_INPUTS:
+                # A random projection of raw features would show only those with the largest units.
+                before, after = scaling.apply(record.observations), scaling.apply(record.next_observations)
+                record = replace(record, observations=before, next_observations=after)
             # The slower the policy moves, the less the critic has to catch up on.
             effort = settings.critic_effort * self.rate / settings.learning_rate
             credit = self.advantages.score(record, effort, boldness, curiosity, self._rng)

@@ -1,0 +1,102 @@
+"""The replay buffer of the action critic."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from gres_gym.algorithms.gres_plus.action_layout import ActionLayout
+from gres_gym.arrays import Array, like, namespace, to_numpy
+from gres_gym.rollout.trajectory import Transitions
+from gres_gym.state import State, Stateful
+
+MOST_BYTES = 2**28
+N_STEPS = 3
+"""The steps of real reward in a target. More would say too much about the noise and the policies of the past."""
+
+
+class Rows(NamedTuple):
+    """Runs of up to N_STEPS steps, one a row. Observations are raw, as the normaliser moves on."""
+
+    starts: Array
+    ends: Array
+    numbers: Array
+    taken: Array
+    """With `numbers`, the first step's action."""
+    forbidden: Array
+    forbidden_at_end: Array
+    returns: Array
+    discounts: Array
+    """On the value of the end: 0 after a termination."""
+
+
+def rows_of(record: Transitions, layout: ActionLayout, gamma: float) -> Rows:
+    """Join each valid step with those after it, as far as the episode and the segment go."""
+    xp, is_break = namespace(record.valid), record.terminated | record.truncated
+    is_break[:, -1] = True
+    steps = {name: value.reshape(-1, *value.shape[2:]) for name, value in record.arrays().items() if value.shape[-1]}
+    is_break, firsts = is_break.reshape(-1), xp.nonzero(steps["valid"])[0]
+    lasts, returns = firsts, steps["rewards"][firsts]
+    for ahead in range(1, N_STEPS):
+        goes_on = ~is_break[lasts]
+        lasts = lasts + goes_on
+        returns = returns + gamma**ahead * goes_on * steps["rewards"][lasts]
+    stops, forbidden = steps["terminated"][lasts], steps["forbidden"][:, layout.options]
+    rows = Rows(
+        steps["observations"][firsts],
+        steps["next_observations"][lasts],
+        *layout.encode(steps["actions"][firsts]),
+        forbidden[firsts],
+        forbidden[lasts + ~is_break[lasts]],
+        xp.astype(returns, xp.float32),
+        gamma ** xp.astype(lasts - firsts + 1, xp.float32) * ~stops,
+    )
+    if forbidden.any():  # The mask that follows a break is not recorded, and the value there depends on it.
+        known = xp.nonzero(stops | ~is_break[lasts])[0]
+        rows = Rows._make(column[known] for column in rows)
+    return rows
+
+
+def row_bytes(features: int, outputs: int) -> int:
+    return 8 * features + 6 * outputs + 8
+
+
+class Experience(Stateful):
+    """A ring of the latest rows."""
+
+    def __init__(self, capacity: int, features: int, layout: ActionLayout) -> None:
+        self.capacity, self.count = capacity, 0
+        numbers, options = (len(layout.numbers),), (len(layout.options),)
+        shapes = Rows((features,), (features,), numbers, options, options, options, (), ())
+        self._columns = Rows._make(
+            like(layout.limits, np.zeros((capacity, *shape), bool if "forbidden" in name else np.float32))
+            for name, shape in shapes._asdict().items()
+        )
+
+    def add(self, rows: Rows) -> None:
+        count = min(len(rows.returns), self.capacity)
+        first = self.count % self.capacity
+        fitting = min(count, self.capacity - first)
+        for column, values in zip(self._columns, rows, strict=True):
+            column[first : first + fitting], column[: count - fitting] = values[:fitting], values[fitting:count]
+        self.count += count
+
+    def draw(self, shape: tuple[int, ...], latest: int, rng: np.random.Generator) -> Array:
+        """Places among the `latest` rows. Newer ones are likelier, as they have been replayed less."""
+        ages = min(latest, self.count, self.capacity) * rng.random(shape) ** 1.5
+        return like(self._columns.returns, (self.count - 1 - ages.astype(np.int64)) % self.capacity)
+
+    def at(self, places: Array) -> Rows:
+        if isinstance(places, np.ndarray):  # On short rows, `take` is several times as fast as indexing.
+            return Rows._make(column.take(places, axis=0) for column in self._columns)
+        return Rows._make(column[places] for column in self._columns)
+
+    def state(self) -> State:
+        """Only the rows in use."""
+        used = {name: to_numpy(column[: self.count]) for name, column in self._columns._asdict().items()}
+        return used | {"count": np.asarray(self.count)}
+
+    def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        self.count = int(state["count"])
+        for name, column in self._columns._asdict().items():
+            column[: len(state[name])] = like(column, state[name])

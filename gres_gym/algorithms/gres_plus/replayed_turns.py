@@ -1,0 +1,223 @@
+"""Replayed turns: members are tried on remembered states, where a critic of actions gives the credit, not the env."""
+
+import math
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from gres_gym.algorithms.gres_plus.action_critic import ActionCritic, Preconditioner
+from gres_gym.algorithms.gres_plus.action_layout import ActionLayout
+from gres_gym.algorithms.gres_plus.experience import MOST_BYTES, Experience, Rows, row_bytes, rows_of
+from gres_gym.algorithms.gres_plus.handover import DROPPED, WARMING, Handover
+from gres_gym.algorithms.gres_plus.projection import with_ones
+from gres_gym.algorithms.settings import EvolutionSettings, NonNegative, Share
+from gres_gym.arrays import Array, like, namespace
+from gres_gym.policy.architecture import Architecture
+from gres_gym.policy.network import MLP
+from gres_gym.policy.normaliser import Scaling
+from gres_gym.population.population import normal_table
+from gres_gym.rollout.trajectory import Transitions
+from gres_gym.state import Stateful
+
+BATCH = 256
+_WIDEST_LAYER = 1024
+_WIDEST_ROUND = 4096
+"""An env that gives more steps than this in a round gives them faster than they could be replayed."""
+_LEAST_WINDOW = 10_000
+_HEAD_START = 200
+"""Further updates in the critic's first generation."""
+_GAMMA = 0.99
+_DECAY = 0.8
+"""The share of the step lengths that is gone at the end of the budget."""
+_POLICY_PACE = 0.6
+"""The length of the policy's steps, as a share of learning_rate."""
+_MEMBERS, _UNIT_NOISE = 4, 0.3
+_NUMBER_NOISE, _OPTION_NOISE, _NOISE_DECAY = 0.15, 0.4, 0.6
+"""The deviations of an output in the env, and the share of them that is gone at the end of the budget."""
+_TARGET_NOISE, _PESSIMISM = 0.1, 0.5
+"""A target's action is smoothed as in TD3. Its value lies this far from the two critics' mean to the lower one."""
+_GAP = 0.5
+
+
+class ReplaySettings(EvolutionSettings):
+    replay_ratio: NonNegative | None = None
+    """Replayed steps for each new one, once replay starts; 0 is never. By default 24 at 1M steps, and more at fewer."""
+    replay_start: Share = 0.3
+    """The share of decay_steps that real turns have to themselves before replay starts."""
+
+
+def can_replay(settings: Any, architecture: Architecture) -> bool:
+    network = architecture.network
+    if not isinstance(network, MLP) or network.toeplitz or network.recurrent or architecture.actions.squash:
+        return False
+    if settings.replay_ratio is None and settings.population * settings.turn_length > _WIDEST_ROUND:
+        return False
+    is_whole = settings.credit == "advantage" and settings.projection and settings.whitening
+    is_wanted = settings.replay_ratio != 0 and settings.decay_steps is not None
+    return is_whole and is_wanted and max((network.inputs, *network.hidden)) <= _WIDEST_LAYER
+
+
+def capacity(settings: Any, architecture: Architecture) -> int:
+    fitting = MOST_BYTES // row_bytes(architecture.observations.size, architecture.actions.outputs)
+    return min(max(settings.decay_steps // 2, _LEAST_WINDOW), fitting)
+
+
+def member_slopes(layers: list[Array], values: list[Array], slopes: Array, noise: list[Array], act: Any) -> list[Array]:
+    """Which way each hidden unit should move on each row, from forward passes alone.
+
+    A member is the parent with noise on one hidden layer's units, shape (members, rows, units). Its credit is the
+    change in its outputs times their `slopes`. `values` are what enters each of the parent's layers, then its outputs.
+    """
+    xp, estimates = namespace(slopes), []
+    for index, nudges in enumerate(noise):
+        theirs = act(values[index] @ layers[index][:-1] + layers[index][-1] + nudges)
+        changes = theirs - values[index + 1]
+        outputs = _forward(layers[index + 1 :], theirs, act)[-1]
+        changes *= xp.vecdot(outputs - values[-1], slopes)[..., None]
+        estimates.append(xp.sum(changes, axis=0))
+    return estimates
+
+
+def _forward(layers: list[Array], inputs: Array, act: Any) -> list[Array]:
+    values = [inputs]
+    for index, layer in enumerate(layers, 1):
+        total = values[-1] @ layer[:-1] + layer[-1]
+        values.append(act(total) if index < len(layers) else total)
+    return values
+
+
+class ReplayedTurns(Stateful):
+    checkpoint_keys: ClassVar = {
+        "handover": "handover",
+        "experience": "experience",
+        "critic": "critic",
+        "preconditioners": "preconditioners",
+        "updates": "updates",
+        "feature_size": "_feature_size",
+    }
+
+    def __init__(self, settings: Any, architecture: Architecture, seed: int, parent: Array) -> None:
+        network, xp = architecture.network, namespace(parent)
+        assert isinstance(network, MLP)
+        self._settings, self._network, self._table = settings, network, normal_table(seed, parent)
+        self._act = xp.tanh if network.activation == "tanh" else lambda total: total.clip(0, 1e30)
+        self._layout = layout = ActionLayout(architecture.actions, parent)
+        self.handover = Handover(round(settings.replay_start * settings.decay_steps), settings.decay_steps)
+        self.experience = Experience(capacity(settings, architecture), network.inputs, layout)
+        inputs = network.inputs + len(layout.numbers) + 1
+        sizes = inputs, settings.critic_width or (64 if inputs <= 8 else 128), 1 + len(layout.options)
+        # A policy finds the errors of a critic over a Box, so a second one checks it. Choices need the optimism.
+        self._networks = 2 if len(layout.numbers) else 1
+        self.critic = ActionCritic(sizes, self._networks, np.random.default_rng([seed, 2, 3]), parent)
+        self.preconditioners = [Preconditioner(layer) for layer in network.matrices(parent)]
+        self.updates, self._feature_size = 0, like(parent, np.ones(1, np.float32))
+        # Inverses cost the cube of a layer's inputs.
+        self._refresh_interval = 32 if inputs < 100 else 128
+        noise = np.zeros(len(parent), np.float32)
+        network.matrices(noise)[-1][:] = np.where(architecture.actions.is_choice, _OPTION_NOISE, _NUMBER_NOISE)
+        self._noise = like(parent, settings.sigma * noise)
+
+    def sigma(self, steps: int) -> Array:
+        """For the members that play in the env. They only have to explore, so only their last layer is noisy."""
+        return self._noise * ((1 - _NOISE_DECAY * self.handover.progress(steps)) / self._feature_size)
+
+    def remember(self, record: Transitions, steps: int) -> None:
+        """Keep these steps, which bring the run to `steps`, unless they would never be replayed."""
+        start, settings = self.handover.start, self._settings
+        if self.handover.stage == DROPPED:
+            self.experience.count = 0
+        elif steps > start - _window(start):
+            record = replace(record, rewards=record.rewards + settings.reward_shift)
+            gamma = _GAMMA if settings.gamma is None else settings.gamma
+            self.experience.add(rows_of(record, self._layout, gamma))
+
+    def improve(self, parent: Array, scaling: Scaling, new: int, steps: int, rng: np.random.Generator) -> Array:
+        """The parent after the updates that `new` steps pay for, in a run of `steps` so far."""
+        settings, pace = self._settings, 1 - _DECAY * self.handover.progress(steps)
+        ratio = settings.replay_ratio or 24 * (1e6 / max(settings.decay_steps, steps, 5000)) ** (1 / 3)
+        count = int(steps * ratio / BATCH) - int((steps - new) * ratio / BATCH) + (0 if self.updates else _HEAD_START)
+        layers = [matrix * len(matrix) ** -0.5 for matrix in self._network.matrices(parent)]
+        scaling = scaling._replace(mean=like(parent, scaling.mean), scale=like(parent, scaling.scale))
+
+        def rows_at(places: Array) -> Rows:
+            rows = self.experience.at(places)
+            return rows._replace(starts=scaling.apply(rows.starts), ends=scaling.apply(rows.ends))
+
+        for places in self.experience.draw((count, BATCH), _window(steps), rng):
+            if self.updates % self._refresh_interval == 0 or self.updates in (4, 12):
+                self._refresh(layers, rows_at(self.experience.draw((4 * BATCH,), _window(steps), rng)))
+            rows = rows_at(places)
+            inputs, readout, regrets = _critic_inputs(rows.starts, rows.numbers), self._layout.readout(rows.taken), None
+            targets = self._targets(layers, rows, rng)
+            if len(self._layout.options):
+                # Advantage learning (Bellemare et al., 2016) widens the gaps between options, and keeps the best.
+                xp = namespace(inputs)
+                regrets = self._layout.regrets(xp.mean(self.critic.outputs(inputs), axis=0), rows.forbidden)
+                targets -= _GAP * xp.vecdot(regrets, rows.taken)
+            self.critic.fit(inputs, readout, targets, pace)
+            self.updates += 1
+            if self.handover.stage != WARMING and self.updates % 2 == 0:
+                self._ascend(layers, rows, readout, regrets, pace, rng)
+        return namespace(parent).concat([(layer * len(layer) ** 0.5).reshape(-1) for layer in layers])
+
+    def _refresh(self, layers: list[Array], rows: Rows) -> None:
+        self.critic.observe(_critic_inputs(rows.starts, rows.numbers), not self.updates)
+        inputs = [with_ones(values) for values in _forward(layers, rows.starts, self._act)[:-1]]
+        for preconditioner, values in zip(self.preconditioners, inputs, strict=True):
+            preconditioner.observe(values, not self.updates)
+        self._feature_size = (inputs[-1] * inputs[-1]).mean().reshape(1) ** 0.5
+
+    def _normal(self, rng: np.random.Generator, *shape: int) -> Array:
+        first = int(rng.integers(len(self._table) - math.prod(shape)))
+        return self._table[first : first + math.prod(shape)].reshape(shape)
+
+    def _targets(self, layers: list[Array], rows: Rows, rng: np.random.Generator) -> Array:
+        """Each row's reward, plus the value at its end of the parent's numbers and the critic's best options."""
+        layout, numbers = self._layout, rows.numbers
+        if len(layout.numbers):
+            numbers = layout.clipped(_forward(layers, rows.ends, self._act)[-1][:, layout.numbers])
+            numbers = layout.clipped(numbers + _TARGET_NOISE * self._normal(rng, *numbers.shape))
+        values = layout.best_values(self.critic.outputs(_critic_inputs(rows.ends, numbers)), rows.forbidden_at_end)
+        first, last = values[0], values[-1]
+        return rows.returns + rows.discounts * (first + last - _PESSIMISM * abs(first - last)) / 2
+
+    def _ascend(
+        self, layers: list[Array], rows: Rows, readout: Array, regrets: Array, pace: float, rng: np.random.Generator
+    ) -> None:
+        xp, layout, settings = namespace(readout), self._layout, self._settings
+        values = _forward(layers, rows.starts, self._act)
+        numbers, options = values[-1][:, layout.numbers], values[-1][:, layout.options]
+        if len(layout.numbers):
+            numbers = self._number_slopes(numbers, rows, readout)
+        if len(layout.options):  # The best option's output is drawn to 1, and the other allowed ones to 0.
+            options = (xp.astype(regrets <= 0, xp.float32) - options) * ~rows.forbidden
+        slopes = layout.joined(numbers, options)
+        noise = [_UNIT_NOISE * self._normal(rng, _MEMBERS, *hidden.shape) for hidden in values[1:-1]]
+        distance = _POLICY_PACE * settings.learning_rate * pace
+        for index, estimate in enumerate([*member_slopes(layers, values, slopes, noise, self._act), slopes]):
+            scale = 2 * settings.hidden_scale if index < len(noise) else 1.0
+            layers[index] += self.preconditioners[index].step(with_ones(values[index]), estimate, scale * distance)
+
+    def _number_slopes(self, outputs: Array, rows: Rows, readout: Array) -> Array:
+        xp, numbers = namespace(outputs), self._layout.clipped(outputs)
+        columns, network = slice(self._network.inputs, -1), self.updates // 2 % self._networks
+        slopes = self.critic.slopes(_critic_inputs(rows.starts, numbers), readout, columns, network)
+        slopes /= xp.max(abs(slopes)) + 1e-30
+        # Rows count nearly alike, so that a few states where much is at stake do not drown the rest.
+        squares = xp.mean(slopes * slopes, axis=1, keepdims=True)
+        slopes *= 1.3 / (squares**0.5 + 0.3 * xp.mean(squares) ** 0.5 + 1e-30)
+        excess = outputs - numbers  # An output beyond its limit goes no further, and is drawn back.
+        slopes = slopes * (excess * slopes <= 0) - 0.3 * excess
+        # The critic knows only the actions near those that were played.
+        return slopes + (rows.numbers - numbers)
+
+
+def _window(steps: int) -> int:
+    """How many of the latest steps are replayed. A beginner's wild ones would swamp the finer differences."""
+    return max(steps // 2, _LEAST_WINDOW)
+
+
+def _critic_inputs(observations: Array, numbers: Array) -> Array:
+    xp = namespace(observations)
+    return xp.concat([observations, numbers, xp.ones_like(observations[:, :1])], axis=1)

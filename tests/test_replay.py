@@ -1,0 +1,200 @@
+"""Replayed turns: the parts against plain calculations, and the whole on tasks that real turns alone do not learn."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from toys import AnySpaces, Masked
+
+from gres_gym import resume
+from gres_gym.algorithms.base import Problem
+from gres_gym.algorithms.gres_plus.action_critic import ActionCritic, Preconditioner
+from gres_gym.algorithms.gres_plus.action_layout import ActionLayout
+from gres_gym.algorithms.gres_plus.experience import MOST_BYTES, Experience, Rows, rows_of
+from gres_gym.algorithms.gres_plus.handover import DROPPED, KEPT, Handover
+from gres_gym.algorithms.gres_plus.method import GresPlus, GresPlusSettings
+from gres_gym.algorithms.gres_plus.projection import with_ones
+from gres_gym.algorithms.gres_plus.replayed_turns import ReplayedTurns, member_slopes
+from gres_gym.policy.architecture import Architecture
+from gres_gym.policy.normaliser import Scaling
+from gres_gym.rollout.trajectory import Transitions
+from gres_gym.spaces.actions import ActionCodec
+
+CPU = np.zeros(1, np.float32)
+MIXED = spaces.Tuple([spaces.Discrete(3, start=-1), spaces.Box(0, 10, (1,)), spaces.Discrete(2)])
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def test_actions_are_split_into_numbers_and_options():
+    layout = ActionLayout(ActionCodec(MIXED), CPU)
+    numbers, taken = layout.encode(np.array([[1, 7.5, 0]]))
+    assert layout.joined(numbers, taken).tolist() == [[0, 0, 1, 0.5, 1, 0]]
+
+
+def test_the_best_value_is_that_of_the_best_allowed_action(rng):
+    layout, outputs = ActionLayout(ActionCodec(MIXED), CPU), rng.normal(size=(20, 6))
+    forbidden = np.tile([False, True, False, False, False], (20, 1))
+    allowed = np.array([[first, 0, last] for first in (-1, 1) for last in (0, 1)])
+    values = outputs @ layout.readout(layout.encode(allowed)[1]).T
+    np.testing.assert_allclose(layout.best_values(outputs, forbidden), values.max(axis=1), atol=1e-6)
+
+
+def segment(is_masked):
+    """Nine steps that each pay 1. Step 1 terminates, step 3 is truncated and step 4 is not valid."""
+    architecture, index = Architecture(spaces.Box(0, 200, (1,)), spaces.Discrete(2)), np.arange(9)
+    record = Transitions.blank(architecture, 1, 9)
+    record.observations[0, :, 0], record.next_observations[0, :, 0], record.rewards[0] = index, index + 100, 1
+    record.terminated[0, [1, 4]], record.truncated[0, 3], record.valid[0, 4] = True, True, False
+    record.forbidden[0, 8, 1] = is_masked
+    return rows_of(record, ActionLayout(architecture.actions, CPU), 0.5)
+
+
+def test_rows_bootstrap_a_truncation_but_not_a_termination():
+    rows, lengths = segment(is_masked=False), np.array([2, 1, 2, 1, 3, 3, 2, 1])
+    assert rows.starts[:, 0].tolist() == [0, 1, 2, 3, 5, 6, 7, 8]
+    assert rows.ends[:, 0].tolist() == [101, 101, 103, 103, 107, 108, 108, 108]
+    assert rows.returns.tolist() == (2 - 2 * 0.5**lengths).tolist()
+    assert rows.discounts.tolist() == [0, 0, *0.5 ** lengths[2:]]
+
+
+def test_rows_are_left_out_where_the_next_mask_is_unknown():
+    rows = segment(is_masked=True)
+    assert rows.starts[:, 0].tolist() == [0, 1, 5]
+    assert rows.forbidden_at_end[-1].tolist() == [False, True]
+
+
+def test_experience_keeps_the_latest_rows(rng):
+    layout = ActionLayout(ActionCodec(spaces.Discrete(2)), CPU)
+    experience, rows = Experience(5, 1, layout), segment(is_masked=False)
+    for first in (0, 4):
+        experience.add(Rows._make(column[first : first + 4] for column in rows))
+    assert set(experience.at(experience.draw((200,), 99, rng)).starts[:, 0]) == {3, 5, 6, 7, 8}
+    assert set(experience.at(experience.draw((200,), 2, rng)).starts[:, 0]) == {7, 8}
+
+
+def test_experience_stays_within_its_cap():
+    architecture = Architecture(spaces.Box(0, 1, (500,)), MIXED, hidden=(8,))
+    parent, settings = np.zeros(architecture.size, np.float32), GresPlusSettings(decay_steps=10**9)
+    experience = GresPlus(parent, settings, 0, Problem(architecture, 100)).replay.experience
+    experience.count = 10**9
+    assert 0.99 * MOST_BYTES < sum(array.nbytes for array in experience.state().values() if array.ndim) <= MOST_BYTES
+
+
+def test_a_preconditioned_step_points_at_the_least_squares_fit(rng):
+    inputs, slopes = rng.normal(size=(50, 4)) * [1, 2, 3, 4], rng.normal(size=(50, 3))
+    preconditioner = Preconditioner(np.zeros((4, 3)), damping=0)
+    preconditioner.observe(inputs, is_first=True)
+    fit = np.linalg.lstsq(inputs, slopes)[0]
+    expected = 0.1 * fit / np.sqrt(np.mean((inputs @ fit) ** 2))
+    np.testing.assert_allclose(preconditioner.step(inputs, slopes, 0.1), expected, rtol=1e-5)
+
+
+def test_the_critics_slopes_match_finite_differences(rng):
+    critic, inputs, readout = ActionCritic((4, 16, 3), 2, rng, CPU), rng.normal(size=(9, 4)), rng.normal(size=(9, 3))
+    critic.target[2] = rng.normal(size=(2, 16, 3))
+    change = critic.outputs(inputs + np.array([0, 0, 1e-6, 0]))[1] - critic.outputs(inputs)[1]
+    slopes = critic.slopes(inputs, readout, slice(2, 3), network=1)
+    np.testing.assert_allclose(slopes[:, 0], np.vecdot(change, readout) / 1e-6, atol=1e-4)
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e-12, 0), (1e20, 0), (1, 1000)])
+def test_the_critic_fits_a_curve_in_any_units(rng, scale, offset):
+    critic, readout = ActionCritic((3, 32, 1), 2, rng, CPU), np.ones((256, 1), np.float32)
+    for update in range(200):
+        inputs = with_ones(rng.normal(size=(256, 2)).astype(np.float32))
+        curve = np.sin(2 * inputs[:, 0]) * inputs[:, 1]
+        if update % 16 == 0:
+            critic.observe(inputs, is_first=not update)
+        critic.fit(inputs, readout, scale * curve + offset, pace=1)
+    assert np.mean(((critic.outputs(inputs)[..., 0] - offset) / scale - curve) ** 2) < 0.1 * curve.var()
+
+
+def test_members_find_the_gradient_without_a_backward_pass(rng):
+    layers, slopes = [rng.normal(size=shape) / 2 for shape in ((4, 5), (6, 2))], rng.normal(size=(7, 2))
+    inputs = rng.normal(size=(7, 3))
+    hidden = np.tanh(with_ones(inputs) @ layers[0])
+    noise = 0.01 * rng.normal(size=(20_000, 7, 5))
+    (estimate,) = member_slopes(layers, [inputs, hidden, with_ones(hidden) @ layers[1]], slopes, [noise], np.tanh)
+    # A unit's own change stands for its noise, which brings in the activation's slope a second time.
+    expected = slopes @ layers[1][:-1].T * (1 - hidden**2) ** 2
+    np.testing.assert_allclose(estimate / (20_000 * 0.01**2), expected, atol=0.05)
+
+
+def test_tensors_take_the_same_steps_as_arrays(rng):
+    architecture = Architecture(spaces.Box(-1, 1, (3,)), MIXED, hidden=(8,))
+    record, first = Transitions.blank(architecture, 8, 32), architecture.network.initial(rng)
+    for values in (record.observations, record.next_observations, record.rewards):
+        values[:] = rng.normal(size=values.shape)
+    record.actions[:], record.forbidden[..., 1] = rng.integers(2, size=record.actions.shape) * [1, 7, 1], True
+    settings, parents = GresPlusSettings(decay_steps=1000, replay_ratio=4), []
+    for parent, device in ((first, None), (torch.asarray(first), "cpu")):
+        replay = ReplayedTurns(settings, architecture, 0, parent)
+        replay.handover.stage, replay.updates = KEPT, 32
+        replay.remember(record.to(device), 256)
+        parents.append(np.asarray(replay.improve(parent, Scaling.identity(3), 256, 256, np.random.default_rng(1))))
+    assert abs(parents[0] - first).max() > 0.05
+    np.testing.assert_allclose(*parents, atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("first", "real", "replayed", "verdict"),
+    [(0, 10, 13, KEPT), (0, 10, 11, DROPPED), (10, 10, 9.9, KEPT), (10, 10, 5, DROPPED), (0, 10, None, KEPT)],
+)
+def test_replay_stays_only_if_it_passes_its_trial(first, real, replayed, verdict):
+    handover = Handover(300, 1000)
+    for steps in range(10, 600, 10):
+        level = first if steps <= 300 else real if steps <= 350 else replayed
+        handover.note(steps, [] if level is None else [level - 1, level + 1])
+    assert handover.stage == verdict
+
+
+def test_real_turns_go_on_from_their_own_policy_after_a_failed_trial(train):
+    # So little replay cannot keep up what real turns have learnt.
+    seen = []
+
+    def note(now):
+        seen.append((now.metrics["replaying"], now.policy().parameters))
+
+    run = train("gres-plus", "CartPole-v1", steps=60_000, replay_ratio=2, callbacks=[note])
+    began, ended = np.flatnonzero(np.diff([replaying for replaying, _ in seen])) + 1
+    assert not np.allclose(seen[ended - 1][1], seen[began][1], atol=0.1)
+    np.testing.assert_array_equal(seen[ended][1], seen[began][1])
+    assert run.mean_return > 475
+
+
+def test_learns_pendulum_in_a_few_thousand_steps(train):
+    assert train("gres-plus", "Pendulum-v1", steps=6000, seed=1000, eval_episodes=20).mean_return > -300
+
+
+def test_learns_to_walk_round_a_cliff(train):
+    options = {"replay_ratio": 32, "critic_width": 64, "episode_cap": 200, "workers": 1}
+    assert train("gres-plus", "CliffWalking-v1", steps=30_000, seed=1000, **options).mean_return >= -17
+
+
+def test_learns_under_masks(train):
+    # The best allowed action earns 1.5 a step. A policy that always prefers the middle ones earns about 0.
+    assert train("gres-plus", Masked, steps=3000, replay_start=0, eval_episodes=50, workers=1).mean_return > 10.5
+
+
+@pytest.mark.parametrize("settings", [{}, {"hidden": ()}, {"hidden": (8, 8), "activation": "relu"}], ids=str)
+def test_learns_numbers_and_choices_together(train, settings):
+    env = AnySpaces(spaces.Discrete(2), spaces.Tuple([spaces.Box(-1, 1, (2,)), spaces.MultiBinary(2)]))
+    run = train("gres-plus", env, steps=3000, replay_start=0, replay_ratio=32, critic_width=32, **settings)
+    assert run.mean_return > 0.95 * 12 * np.tanh(1)
+
+
+def test_a_run_that_replays_repeats_after_a_resume_and_on_two_workers(train):
+    options, seen = {"steps": 4000, "replay_ratio": 16, "backend": "gymnasium"}, []
+
+    def note(now):
+        seen.append(now.policy().parameters)
+
+    train("gres-plus", "Pendulum-v1", workers=2, callbacks=[note], **options)
+    whole = seen.pop()
+    part = train("gres-plus", "Pendulum-v1", workers=1, callbacks=[lambda now: now.steps < 1800], **options)
+    resume(part.dir, callbacks=[note])
+    np.testing.assert_array_equal(seen[-1], whole)
