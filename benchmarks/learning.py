@@ -7,9 +7,11 @@ without --again, so the work can be done in parts. With --seeds 0 only the table
 """
 
 import argparse
+import importlib
 import json
 import math
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,31 +29,47 @@ PAGE = Path(__file__).parents[1] / "docs" / "results.md"
 
 class Task(NamedTuple):
     threshold: float
-    aim: int
-    """The steps in which gres-plus should reach the threshold with its preset."""
     plain_threshold: float
     plain_budget: int
-    """The same two without a preset."""
-    speed_aim: int | None = None
-    """How many times faster than tuned PPO it should be."""
+    """The threshold and the budget without a preset."""
+    is_timed: bool = False
+    """Whether it is timed beside tuned PPO."""
 
 
 TASKS = {
-    "CartPole-v1": Task(475, 8_000, 475, 500_000, 10),
-    "Acrobot-v1": Task(-100, 12_000, -100, 500_000, 10),
-    "Pendulum-v1": Task(-200, 25_000, -200, 500_000, 10),
-    "MountainCarContinuous-v0": Task(90, 10_000, 90, 500_000, 10),
-    "MountainCar-v0": Task(-110, 300_000, -125, 500_000),
-    "LunarLander-v3": Task(200, 100_000, 200, 500_000, 50),
-    "LunarLanderContinuous-v3": Task(200, 60_000, 200, 500_000, 100),
-    "BipedalWalker-v3": Task(300, 2_500_000, 240, 2_000_000),
-    "Hopper-v5": Task(3000, 500_000, 2400, 2_000_000),
-    "Swimmer-v5": Task(340, 300_000, 272, 2_000_000),
-    "HalfCheetah-v5": Task(4800, 1_000_000, 3840, 2_000_000, 8),
+    "CartPole-v1": Task(475, 475, 500_000, is_timed=True),
+    "Acrobot-v1": Task(-100, -100, 500_000, is_timed=True),
+    "Pendulum-v1": Task(-200, -200, 500_000, is_timed=True),
+    "MountainCarContinuous-v0": Task(90, 90, 500_000, is_timed=True),
+    "MountainCar-v0": Task(-110, -125, 500_000),
+    "LunarLander-v3": Task(200, 200, 500_000, is_timed=True),
+    "LunarLanderContinuous-v3": Task(200, 200, 500_000, is_timed=True),
+    "BipedalWalker-v3": Task(300, 240, 2_000_000),
+    "Hopper-v5": Task(3000, 2400, 2_000_000),
+    "Swimmer-v5": Task(340, 272, 2_000_000),
+    "HalfCheetah-v5": Task(4800, 3840, 2_000_000, is_timed=True),
 }
 CLASSIC, CLASSIC_AND_LANDERS = list(TASKS)[:5], list(TASKS)[:7]
 HELD_OUT = ("InvertedPendulum-v5", "Walker2d-v5", "Pusher-v5", "Ant-v5", "InvertedDoublePendulum-v5", "Reacher-v5")
 HELD_OUT_STEPS = 200_000
+BUDGETS = {
+    "Pendulum-v1": 6_000,
+    "InvertedDoublePendulum-v5": 50_000,
+    "Reacher-v5": 200_000,
+    "HalfCheetah-v5": 1_000_000,
+    "Hopper-v5": 1_000_000,
+    "Walker2d-v5": 1_000_000,
+    "Ant-v5": 1_000_000,
+    "Humanoid-v5": 1_000_000,
+    "dm_control/walker-walk-v0": 200_000,
+    "dm_control/cartpole-swingup-v0": 100_000,
+    "Taxi-v4": 300_000,
+    "CliffWalking-v1": 100_000,
+    "FrozenLake-v1": 200_000,
+    "MiniGrid-Empty-Random-5x5-v0": 20_000,
+    "MiniGrid-DoorKey-5x5-v0": 60_000,
+}
+"""Tasks that are scored by their return after so many steps. Other suites need shimmy[dm-control] and minigrid."""
 
 
 class PayAtEnd(gym.Wrapper):
@@ -107,6 +125,8 @@ class Outcome(NamedTuple):
     steps: int
     seconds: float
     mean_return: float
+    cpu_seconds: float = math.nan
+    """Of the whole run, with its evaluations and checkpoints."""
 
 
 @dataclass
@@ -124,10 +144,10 @@ class Bench:
             key = f"{name} | {seed}"
             if key in self._done or (key in _stored() and not self.again):
                 continue
-            done = run(algo, env, seed=seed, workers=1, device="cpu", **options)
-            outcome = Outcome(
-                done.threshold_steps is not None, done.steps, round(done.train_seconds, 4), round(done.mean_return, 1)
-            )
+            began, needed = time.process_time(), _suite_options(env)
+            done = run(algo, env, seed=seed, workers=1, device="cpu", **needed | options)
+            figures = round(done.train_seconds, 4), round(done.mean_return, 3), round(time.process_time() - began, 1)
+            outcome = Outcome(done.threshold_steps is not None, done.steps, *figures)
             _store(key, outcome)
             self._done.add(key)
             print(key, outcome, flush=True)
@@ -137,8 +157,17 @@ class Bench:
         return self.outcomes("preset", algo, env, target=TASKS[env].threshold)
 
     def without_preset(self, algo: str, env: str, label: str = "default", **options: Any) -> list[Outcome]:
-        usual = {"target": TASKS[env].plain_threshold, "steps": TASKS[env].plain_budget}
+        usual: dict[str, Any] = {"target": TASKS[env].plain_threshold, "steps": TASKS[env].plain_budget}
         return self.outcomes(label, algo, env, preset=False, **usual | options)
+
+
+def _suite_options(env: str) -> dict[str, Any]:
+    """Import the suite that registers this env, and say how to wrap it."""
+    if env.startswith("dm_control"):
+        importlib.import_module("shimmy")
+    if env.startswith("MiniGrid"):
+        return {"wrappers": [importlib.import_module("minigrid.wrappers").ImgObsWrapper]}
+    return {}
 
 
 def _stored() -> dict[str, list[Any]]:
@@ -172,12 +201,8 @@ def steps_cell(outcomes: Sequence[Outcome]) -> str:
 
 
 def presets(bench: Bench) -> str:
-    rows = []
-    for env, task in TASKS.items():
-        outcomes = bench.with_preset("gres-plus", env)
-        met = "yes" if median(outcomes) <= task.aim else "no" if outcomes else ""
-        rows.append([env, task.threshold, steps_cell(outcomes), count(task.aim), met])
-    return markdown(["task", "threshold", "steps", "aim", "met"], rows)
+    rows = [[env, task.threshold, steps_cell(bench.with_preset("gres-plus", env))] for env, task in TASKS.items()]
+    return markdown(["task", "threshold", "steps"], rows)
 
 
 def defaults(bench: Bench) -> str:
@@ -199,6 +224,25 @@ def units(bench: Bench) -> str:
         outcomes = bench.without_preset("gres-plus", env, change, wrappers=[wrapper], target=threshold, steps=steps)
         rows.append([env, change, count(steps), steps_cell(outcomes)])
     return markdown(["task", "change", "budget", "steps"], rows)
+
+
+def returns(bench: Bench) -> str:
+    def cells(outcomes: Sequence[Outcome]) -> list[str]:
+        if not outcomes:
+            return ["not run", ""]
+        middle = statistics.median(outcome.mean_return for outcome in outcomes)
+        digits = 0 if abs(middle) >= 100 else 2
+        seconds = statistics.median(outcome.cpu_seconds for outcome in outcomes)
+        return [f"{middle:,.{digits}f} ({len(outcomes)})", f"{seconds:,.0f}" if seconds >= 10 else f"{seconds:.1f}"]
+
+    rows = []
+    for env, steps in BUDGETS.items():
+        row, scoring = [env, count(steps)], {"eval_episodes": 20 if env.endswith("v5") or "/" in env else 100}
+        for label, settings in (("budget", scoring), ("budget, no replay", scoring | {"replay_ratio": 0})):
+            if label == "budget" or steps < 1_000_000:
+                row += cells(bench.outcomes(label, "gres-plus", env, 3, steps=steps, preset=False, settings=settings))
+        rows.append(row + [""] * (6 - len(row)))
+    return markdown(["task", "steps", "return (seeds)", "CPU s", "with `replay_ratio=0`", "CPU s"], rows)
 
 
 def held_out(bench: Bench) -> str:
@@ -232,7 +276,7 @@ def seconds(bench: Bench) -> str:
 
     rows = []
     for env, task in TASKS.items():
-        if task.speed_aim:
+        if task.is_timed:
             ppo = bench.outcomes("timed", "ppo", env, 3, target=task.threshold)
             ours = [
                 cell(
@@ -243,8 +287,8 @@ def seconds(bench: Bench) -> str:
                 else ""
                 for backend in ("gymnasium", "compiled")
             ]
-            rows.append([env, steps_cell(ppo), cell(ppo), *ours, f"{task.speed_aim}×"])
-    return markdown(["task", "PPO's steps", "tuned PPO", "`gres-plus` on Gymnasium", "compiled", "aim"], rows)
+            rows.append([env, steps_cell(ppo), cell(ppo), *ours])
+    return markdown(["task", "PPO's steps", "tuned PPO", "`gres-plus` on Gymnasium", "compiled"], rows)
 
 
 def ablation(bench: Bench) -> str:
@@ -258,14 +302,16 @@ def ablation(bench: Bench) -> str:
 
 SECTIONS: dict[str, Callable[[Bench], str]] = {
     table.__name__.replace("_", "-"): table
-    for table in (presets, defaults, defaults_es, units, held_out, against_es, seconds, ablation)
+    for table in (presets, defaults, returns, defaults_es, units, held_out, against_es, seconds, ablation)
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}; default: all")
-    parser.add_argument("--tasks", nargs="+", choices=[*TASKS, *HELD_OUT], metavar="ID", help="run only these")
+    parser.add_argument(
+        "--tasks", nargs="+", choices=[*TASKS, *HELD_OUT, *BUDGETS], metavar="ID", help="run only these"
+    )
     parser.add_argument("--seeds", type=int, default=5, help="run seeds below this one, up to 5")
     parser.add_argument("--again", action="store_true", help="repeat runs that are already stored")
     arguments = parser.parse_args()
