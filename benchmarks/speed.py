@@ -247,7 +247,8 @@ def scaling() -> str:
 @section
 def methods() -> str:
     rows, base = [], 0.0
-    for algo in ["es", *(name for name in BUILT_IN if name not in ("es", "gres", "gres-plus", "ppo", "a2c"))]:
+    elsewhere = ("es", "gres", "gres-plus", "ppo", "a2c", "sac", "td3", "dqn")
+    for algo in ["es", *(name for name in BUILT_IN if name not in elsewhere)]:
         runs = [run(algo, "CartPole-v1", steps=500_000, seed=seed, preset=False, workers=1) for seed in range(5)]
         ours = statistics.median(done.steps / done.train_seconds for done in runs)
         base = base or ours
