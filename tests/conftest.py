@@ -1,13 +1,13 @@
+import gc
 import inspect
 import itertools
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from warm_python import python
 
 import gres_gym
 
@@ -20,6 +20,10 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).pare
 os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk through torch, JAX and Ray.
+
+
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -27,11 +31,16 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def train(tmp_path):
-    """`gres_gym.train` with few evaluation episodes, and settings as keyword arguments."""
+    """`gres_gym.train` with few evaluation episodes, and settings as keyword arguments.
+
+    With `brief_replay`, gres-plus goes through all that replay does, but with a small critic and few updates.
+    """
     numbers = itertools.count()
     options = inspect.signature(gres_gym.train).parameters
 
-    def run(algo, env, **given):
+    def run(algo, env, brief_replay=False, **given):
+        if brief_replay and algo == "gres-plus":
+            given = {"replay_ratio": 4, "critic_width": 32} | given
         chosen = {"out": tmp_path / f"run{next(numbers)}", "preset": False} | {
             k: v for k, v in given.items() if k in options
         }
@@ -43,15 +52,4 @@ def train(tmp_path):
 
 @pytest.fixture
 def cli():
-    def run(line, *words, code=0):
-        done = subprocess.run(
-            [sys.executable, "-m", "gres_gym_cli", *line.split(), *map(str, words)],
-            capture_output=True,
-            text=True,
-            timeout=300,
-            check=False,
-        )
-        assert done.returncode == code, done.stdout + done.stderr
-        return done
-
-    return run
+    return lambda line, *words, code=0: python("-m", "gres_gym_cli", *line.split(), *words, code=code)

@@ -1,5 +1,7 @@
 """Replayed turns: the parts against plain calculations, and the whole on tasks that real turns alone do not learn."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -11,13 +13,14 @@ from gres_gym.algorithms.base import Problem
 from gres_gym.algorithms.gres_plus.action_critic import ActionCritic, Preconditioner
 from gres_gym.algorithms.gres_plus.action_layout import ActionLayout
 from gres_gym.algorithms.gres_plus.experience import MOST_BYTES, Experience, Rows, rows_of
-from gres_gym.algorithms.gres_plus.handover import DROPPED, KEPT, Handover
+from gres_gym.algorithms.gres_plus.handover import DROPPED, KEPT, WARMING, Handover
 from gres_gym.algorithms.gres_plus.method import GresPlus, GresPlusSettings
 from gres_gym.algorithms.gres_plus.projection import with_ones
 from gres_gym.algorithms.gres_plus.replayed_turns import ReplayedTurns, member_slopes
 from gres_gym.policy.architecture import Architecture
 from gres_gym.policy.normaliser import Scaling
 from gres_gym.rollout.trajectory import Transitions
+from gres_gym.rollout.workers import Processes
 from gres_gym.spaces.actions import ActionCodec
 
 CPU = np.zeros(1, np.float32)
@@ -135,21 +138,66 @@ def test_tensors_take_the_same_steps_as_arrays(rng):
         replay = ReplayedTurns(settings, architecture, 0, parent)
         replay.handover.stage, replay.updates = KEPT, 32
         replay.remember(record.to(device), 256)
-        parents.append(np.asarray(replay.improve(parent, Scaling.identity(3), 256, 256, np.random.default_rng(1))))
+        parents.append(np.asarray(replay.improve(parent, Scaling.identity(3), 556, np.random.default_rng(1))))
     assert abs(parents[0] - first).max() > 0.05
     np.testing.assert_allclose(*parents, atol=5e-3)
 
 
 @pytest.mark.parametrize(
     ("first", "real", "replayed", "verdict"),
-    [(0, 10, 13, KEPT), (0, 10, 11, DROPPED), (10, 10, 9.9, KEPT), (10, 10, 5, DROPPED), (0, 10, None, KEPT)],
+    [(0, 10, 11, KEPT), (0, 10, 9.9, DROPPED), (10, 10, 9.9, KEPT), (10, 10, 5, DROPPED), (0, 10, None, KEPT)],
 )
 def test_replay_stays_only_if_it_passes_its_trial(first, real, replayed, verdict):
-    handover = Handover(300, 1000)
+    handover = Handover(None, 1000, 4)
     for steps in range(10, 600, 10):
         level = first if steps <= 300 else real if steps <= 350 else replayed
         handover.note(steps, [] if level is None else [level - 1, level + 1])
     assert handover.stage == verdict
+
+
+@pytest.mark.parametrize(
+    ("budget", "features", "start"), [(10_000, 4, 3000), (10_000, 320, 3000), (10**7, 4, 150_000), (10**7, 320, 15_000)]
+)
+def test_replay_starts_sooner_on_a_small_budget_or_many_features(budget, features, start):
+    assert Handover(None, budget, features).start == start
+    assert Handover(77, budget, features).start == 77
+
+
+@pytest.mark.parametrize(("first", "stage"), [(20, DROPPED), (500, WARMING)])
+def test_replay_gets_no_trial_where_real_turns_have_reached_a_ceiling(first, stage):
+    handover = Handover(300, 1000, 4)
+    handover.note(300, [first] * 16)
+    handover.note(310, [500] * 7)
+    assert handover.stage == WARMING
+    handover.note(320, [500])
+    assert handover.stage == stage
+
+
+def test_a_solved_task_spends_few_steps_on_replay(train):
+    replaying = []
+    run = train("gres-plus", "CartPole-v1", callbacks=[lambda now: replaying.append(now.metrics["replaying"])])
+    assert run.mean_return == 500
+    assert 0 < 512 * sum(replaying) < 0.04 * run.steps
+
+
+def test_replay_learns_while_workers_play(train, monkeypatch):
+    """The members' first call can return only once the learning has begun."""
+    improve, run, has_begun, waits = ReplayedTurns.improve, Processes.run, threading.Event(), []
+
+    def noted(*arguments):
+        has_begun.set()
+        return improve(*arguments)
+
+    def waiting(pool, calls, catch_up):
+        if len(generations) == 2 and not waits and calls[0].role == "training":
+            waits.append(has_begun.wait(30))
+        return run(pool, calls, catch_up)
+
+    monkeypatch.setattr(ReplayedTurns, "improve", noted)
+    monkeypatch.setattr(Processes, "run", waiting)
+    generations, options = [], {"steps": 2000, "replay_start": 1000, "backend": "gymnasium", "workers": 2}
+    train("gres-plus", "Pendulum-v1", brief_replay=True, callbacks=[generations.append], **options)
+    assert waits == [True]
 
 
 def test_real_turns_go_on_from_their_own_policy_after_a_failed_trial(train):
@@ -177,13 +225,13 @@ def test_learns_to_walk_round_a_cliff(train):
 
 def test_learns_under_masks(train):
     # The best allowed action earns 1.5 a step. A policy that always prefers the middle ones earns about 0.
-    assert train("gres-plus", Masked, steps=3000, replay_start=0, eval_episodes=50, workers=1).mean_return > 10.5
+    assert train("gres-plus", Masked, steps=3000, replay_start=1, eval_episodes=50, workers=1).mean_return > 10.5
 
 
 @pytest.mark.parametrize("settings", [{}, {"hidden": ()}, {"hidden": (8, 8), "activation": "relu"}], ids=str)
 def test_learns_numbers_and_choices_together(train, settings):
     env = AnySpaces(spaces.Discrete(2), spaces.Tuple([spaces.Box(-1, 1, (2,)), spaces.MultiBinary(2)]))
-    run = train("gres-plus", env, steps=3000, replay_start=0, replay_ratio=32, critic_width=32, **settings)
+    run = train("gres-plus", env, steps=3000, replay_start=1, replay_ratio=32, critic_width=32, **settings)
     assert run.mean_return > 0.95 * 12 * np.tanh(1)
 
 

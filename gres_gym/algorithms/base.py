@@ -1,5 +1,6 @@
 """What every evolution method shares: ask and tell, noise, and the way from a trajectory to fitness."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -198,6 +199,10 @@ class Method(Stateful):
         sharing = 2 if population.mirrored else population.groups
         seeds = TRAINING + self._rng.integers(SEED_RANGE, size=(population.groups // sharing, settings.episodes))
         return Plan(population, seeds.repeat(sharing, axis=0), settings.turn_length, None, settings.action_noise)
+
+    def side_work(self, scaling: Scaling) -> Callable[[], None] | None:
+        """Learning that needs no new steps. It runs between `plan` and `learn`, perhaps while the members play."""
+        return None
 
     def learn(self, plan: Plan, trajectory: Trajectory, scaling: Scaling) -> None:
         """Update from the trajectory of `plan`: a member's fitness is its credit for the group's whole episodes."""

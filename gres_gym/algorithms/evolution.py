@@ -1,7 +1,8 @@
 """Evolution as an algorithm for the training loop. `EvolutionLearner.advance` is one generation, top to bottom."""
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -58,6 +59,8 @@ class EvolutionLearner(Stateful):
             self._collector.collect(self.method.plan(), self._scaling(), 0)
             # Our matrices are small, so threads would only fight the workers for their cores. torch is loaded by now.
             stack.enter_context(threadpool_limits(1))
+            plays_elsewhere = placement.trains_in_pool and pool.size > 1
+            self._thread = stack.enter_context(ThreadPoolExecutor(1)) if plays_elsewhere else None
             self._stack = stack.pop_all()
 
     def advance(self, steps_left: int, seconds_left: float, before_cut: Callable[[], None]) -> Episodes | None:
@@ -71,9 +74,10 @@ class EvolutionLearner(Stateful):
         if limit < wanted and (plan.rounds or not limit or steps_left < self._last_steps):
             return None
 
-        # 3. Collect: the bank runs the members, and the envs step.
+        # 3. Collect: the bank runs the members, and the envs step. Meanwhile the method may learn from older steps.
         plan = replace(plan, expected_length=self._longest_episode) if self._job.placement.device else plan
-        trajectory = self._collector.collect(plan, scaling, limit, seconds_left).to(self._device)
+        with self._alongside(self.method.side_work(scaling)):
+            trajectory = self._collector.collect(plan, scaling, limit, seconds_left).to(self._device)
         self._masked |= trajectory.masked
         if trajectory.timed_out:
             self.restart_episodes()
@@ -89,6 +93,16 @@ class EvolutionLearner(Stateful):
         self.method.learn(plan, trajectory, scaling)
         self.normaliser.add(trajectory.counted_steps, trajectory.moments.sum((0, 1)))
         return episodes
+
+    @contextmanager
+    def _alongside(self, work: Callable[[], None] | None) -> Iterator[None]:
+        """A thread does the work while other processes play. Envs in this one would only fight it for the GIL."""
+        pending = self._thread.submit(work) if work and self._thread else None
+        yield
+        if pending:
+            pending.result()
+        elif work:
+            work()
 
     def _new_method(self, parent: np.ndarray) -> Method:
         job = self._job

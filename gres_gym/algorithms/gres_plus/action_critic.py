@@ -14,7 +14,7 @@ from gres_gym.state import Stateful
 _MOMENTUM = 0.8
 _COVARIANCE_DECAY = 0.7
 _DAMPING, _HEAD_DAMPING = 0.3, 0.02
-_HIDDEN_RATE, _HEAD_RATE = 0.025, 0.3
+_HIDDEN_RATE, _HEAD_RATE = 0.05, 0.3
 _TARGET_RATE = 0.4
 
 
@@ -103,6 +103,10 @@ class ActionCritic(Stateful):
         self.target = [layer + 0 for layer in self.weights]
         """A running mean of the weights. It answers every question, as it is the steadier of the two."""
         self.preconditioners = [*map(Preconditioner, self.weights[:2]), Preconditioner(self.weights[2], _HEAD_DAMPING)]
+
+    @property
+    def networks(self) -> int:
+        return len(self.weights[0])
 
     def outputs(self, inputs: Array) -> Array:
         """Shape (networks, rows, outputs)."""

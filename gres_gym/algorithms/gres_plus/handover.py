@@ -9,15 +9,17 @@ import numpy as np
 from gres_gym.state import Stateful
 
 WAITING, WARMING, ON_TRIAL, KEPT, DROPPED = range(5)
-_WARMING = 0.05
-"""The share of the budget in which the critic learns, while the policy rests and is scored under replay's noise."""
-_TRIAL, _SCORED = 0.2, 0.05
-"""The share that replay then gets to prove itself, and the last part of that, in which it is scored."""
-_FIRST_EPISODES, _LEAST_EPISODES = 16, 4
+_WAITING = 0.3, 150_000
+"""Real turns have this share of the budget to themselves, and at most so many steps: their cheap gains are in."""
+_FEW_FEATURES = 32
+"""Real turns gain ever more slowly with more, so that cap falls in proportion."""
+_WARMING = 0.05, 16_000
+"""Then the critic learns, while the policy rests and is scored under replay's noise."""
+_TRIAL = 0.2, 100_000
+"""Then replay has to prove itself. It is scored in the last quarter."""
+_FIRST_EPISODES, _LEAST_EPISODES, _EQUAL_EPISODES = 16, 4, 8
 _CLEAR = 3.0
 """Standard errors."""
-_MARGIN = 0.2
-"""Real turns that were learning would have gained about this share again during the trial."""
 
 
 def _lead(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float]:
@@ -35,8 +37,10 @@ def _lead(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float]:
 class Handover(Stateful):
     checkpoint_keys: ClassVar = {"start": "start", "stage": "stage", "tallies": "_tallies"}
 
-    def __init__(self, start: int, budget: int) -> None:
-        self.start, self._budget, self.stage = start, budget, WAITING
+    def __init__(self, start: int | None, budget: int, features: int) -> None:
+        usual = min(_WAITING[0] * budget, _WAITING[1] * min(_FEW_FEATURES / features, 1))
+        self._warming, self._trial = (min(share * budget, most) for share, most in (_WARMING, _TRIAL))
+        self.start, self._budget, self.stage = round(usual) if start is None else start, budget, WAITING
         # The returns of the run's first episodes, of those while the critic warms up, and of the trial's last.
         self._tallies = np.zeros((3, 3))
 
@@ -50,7 +54,7 @@ class Handover(Stateful):
 
     def note(self, steps: int, returns: Sequence[float]) -> None:
         """Move on to this step count, given the returns of the training episodes that just ended."""
-        past = (steps - self.start) / self._budget
+        past = steps - self.start
         if self.stage == WAITING:
             if self._tallies[0, 0] < _FIRST_EPISODES:
                 self._tally(0, returns)
@@ -58,19 +62,28 @@ class Handover(Stateful):
                 self.start, self.stage = steps, WARMING
         elif self.stage == WARMING:
             self._tally(1, returns)
-            self.stage = ON_TRIAL if past >= _WARMING else WARMING
+            self.stage = DROPPED if self._is_solved() else ON_TRIAL if past >= self._warming else WARMING
         elif self.stage == ON_TRIAL:
-            if past >= _WARMING + _TRIAL - _SCORED:
+            if past >= self._warming + 0.75 * self._trial:
                 self._tally(2, returns)
-            if past >= _WARMING + _TRIAL:
+            if past >= self._warming + self._trial:
                 self.stage = DROPPED if self._has_failed() else KEPT
 
     def _tally(self, row: int, returns: Sequence[float]) -> None:
         finite = np.array([value for value in returns if math.isfinite(value)])
         self._tallies[row] += len(finite), finite.sum(), finite @ finite
 
+    def _is_solved(self) -> bool:
+        """Whether real turns have raised every episode to one and the same return, which is then a ceiling."""
+        count, total, squares = self._tallies[1]
+        are_equal = count >= _EQUAL_EPISODES and math.isclose(count * squares, total**2, rel_tol=1e-12)
+        return are_equal and self._had_learnt()
+
+    def _had_learnt(self) -> bool:
+        gain, error = _lead(self._tallies[1], self._tallies[0])
+        return gain > _CLEAR * error
+
     def _has_failed(self) -> bool:
         """Replay has to beat real turns that were learning. Others it need only not fall clearly behind."""
-        first, real, replayed = self._tallies
-        (gain, gain_error), (lead, lead_error) = _lead(real, first), _lead(replayed, real)
-        return lead <= _MARGIN * gain if gain > _CLEAR * gain_error else lead < -_CLEAR * lead_error
+        lead, error = _lead(self._tallies[2], self._tallies[1])
+        return lead <= 0 if self._had_learnt() else lead < -_CLEAR * error

@@ -1,7 +1,9 @@
 """GrES with advantage credit, projection and a whitened step. This project's extension, not the paper's method."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, ClassVar, Literal
 
@@ -206,6 +208,14 @@ class GresPlus(Method):
         # Members are drawn anew each generation, so their own order is already a random one.
         return Plan(population, seeds, settings.turn_length, self.rounds, settings.action_noise)
 
+    def side_work(self, scaling: Scaling) -> Callable[[], None] | None:
+        replay = self._replaying
+        return partial(self._improve, replay, scaling) if replay and replay.experience.count else None
+
+    def _improve(self, replay: ReplayedTurns, scaling: Scaling) -> None:
+        self.parent = replay.improve(self.parent, scaling, self.steps, self._rng)
+        self.average = self.average + (1 - self.settings.averaging) * (self.parent - self.average)
+
     def learn(self, plan: Plan, trajectory: Trajectory, scaling: Scaling) -> None:
         assert trajectory.transitions is not None
         count, steps = trajectory.counted_steps, self.steps + trajectory.counted_steps
@@ -218,9 +228,6 @@ class GresPlus(Method):
                 credit = self._credit(record, scaling)
                 if self.steps:  # The first generation played before there was a normaliser.
                     self._ascend(plan.population, record, credit, scaling)
-            elif self._replaying.experience.count:
-                self.parent = self._replaying.improve(self.parent, scaling, count, steps, self._rng)
-                self.average = self.average + (1 - self.settings.averaging) * (self.parent - self.average)
         self.exploration.move_on(count, self.rounds, self._rng)
         if self.replay:
             was_replaying = self._replaying

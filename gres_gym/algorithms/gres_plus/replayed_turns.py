@@ -11,7 +11,7 @@ from gres_gym.algorithms.gres_plus.action_layout import ActionLayout
 from gres_gym.algorithms.gres_plus.experience import MOST_BYTES, Experience, Rows, row_bytes, rows_of
 from gres_gym.algorithms.gres_plus.handover import DROPPED, WARMING, Handover
 from gres_gym.algorithms.gres_plus.projection import with_ones
-from gres_gym.algorithms.settings import EvolutionSettings, NonNegative, Share
+from gres_gym.algorithms.settings import Count, EvolutionSettings, NonNegative
 from gres_gym.arrays import Array, like, namespace
 from gres_gym.policy.architecture import Architecture
 from gres_gym.policy.network import MLP
@@ -25,26 +25,32 @@ _WIDEST_LAYER = 1024
 _WIDEST_ROUND = 4096
 """An env that gives more steps than this in a round gives them faster than they could be replayed."""
 _LEAST_WINDOW = 10_000
-_HEAD_START = 200
-"""Further updates in the critic's first generation."""
+_POLICY_DELAY = 3
+"""The critic's updates for each of the policy's."""
 _GAMMA = 0.99
 _DECAY = 0.8
 """The share of the step lengths that is gone at the end of the budget."""
+_SETTLING, _POLICY_SETTLING = 10_000, 3000
+"""Whatever the budget, steps and a number's noise also shrink as 1/√updates, once there have been about so many."""
 _POLICY_PACE = 0.6
 """The length of the policy's steps, as a share of learning_rate."""
 _MEMBERS, _UNIT_NOISE = 4, 0.3
-_NUMBER_NOISE, _OPTION_NOISE, _NOISE_DECAY = 0.15, 0.4, 0.6
+_NUMBER_NOISE, _OPTION_NOISE, _NOISE_DECAY = 0.2, 0.4, 0.6
 """The deviations of an output in the env, and the share of them that is gone at the end of the budget."""
 _TARGET_NOISE, _PESSIMISM = 0.1, 0.5
 """A target's action is smoothed as in TD3. Its value lies this far from the two critics' mean to the lower one."""
 _GAP = 0.5
+_PULL, _CENTRING = 0.3, 0.3
+"""How strongly a number is drawn to the one that was played, and to the middle of its range."""
+_ACTION_WEIGHT = 2.0
+"""Most of an action follows from the state. The little that does not is what the critic is there for."""
 
 
 class ReplaySettings(EvolutionSettings):
     replay_ratio: NonNegative | None = None
     """Replayed steps for each new one, once replay starts; 0 is never. By default 24 at 1M steps, and more at fewer."""
-    replay_start: Share = 0.3
-    """The share of decay_steps that real turns have to themselves before replay starts."""
+    replay_start: Count | None = None
+    """Steps of real turns alone. By default 30% of decay_steps, but at most 150,000, or fewer on many features."""
 
 
 def can_replay(settings: Any, architecture: Architecture) -> bool:
@@ -94,6 +100,7 @@ class ReplayedTurns(Stateful):
         "critic": "critic",
         "preconditioners": "preconditioners",
         "updates": "updates",
+        "paid_steps": "paid_steps",
         "feature_size": "_feature_size",
     }
 
@@ -103,24 +110,30 @@ class ReplayedTurns(Stateful):
         self._settings, self._network, self._table = settings, network, normal_table(seed, parent)
         self._act = xp.tanh if network.activation == "tanh" else lambda total: total.clip(0, 1e30)
         self._layout = layout = ActionLayout(architecture.actions, parent)
-        self.handover = Handover(round(settings.replay_start * settings.decay_steps), settings.decay_steps)
+        self.handover = Handover(settings.replay_start, settings.decay_steps, network.inputs)
         self.experience = Experience(capacity(settings, architecture), network.inputs, layout)
         inputs = network.inputs + len(layout.numbers) + 1
-        sizes = inputs, settings.critic_width or (64 if inputs <= 8 else 128), 1 + len(layout.options)
+        is_small = inputs <= 8
+        sizes = inputs, settings.critic_width or (64 if is_small else 128), 1 + len(layout.options)
         # A policy finds the errors of a critic over a Box, so a second one checks it. Choices need the optimism.
-        self._networks = 2 if len(layout.numbers) else 1
-        self.critic = ActionCritic(sizes, self._networks, np.random.default_rng([seed, 2, 3]), parent)
+        networks = 2 if len(layout.numbers) and not is_small else 1
+        self.critic = ActionCritic(sizes, networks, np.random.default_rng([seed, 2, 3]), parent)
         self.preconditioners = [Preconditioner(layer) for layer in network.matrices(parent)]
-        self.updates, self._feature_size = 0, like(parent, np.ones(1, np.float32))
+        self.updates, self.paid_steps, self._feature_size = 0, 0, like(parent, np.ones(1, np.float32))
         # Inverses cost the cube of a layer's inputs.
-        self._refresh_interval = 32 if inputs < 100 else 128
-        noise = np.zeros(len(parent), np.float32)
-        network.matrices(noise)[-1][:] = np.where(architecture.actions.is_choice, _OPTION_NOISE, _NUMBER_NOISE)
-        self._noise = like(parent, settings.sigma * noise)
+        self._refresh_interval = 64 if inputs < 100 else 128
+        noise, is_choice = np.zeros((2, len(parent)), np.float32), architecture.actions.is_choice
+        network.matrices(noise[0])[-1][:] = _OPTION_NOISE * is_choice
+        network.matrices(noise[1])[-1][:] = _NUMBER_NOISE * ~is_choice
+        self._option_noise, self._number_noise = like(parent, settings.sigma * noise)
 
     def sigma(self, steps: int) -> Array:
         """For the members that play in the env. They only have to explore, so only their last layer is noisy."""
-        return self._noise * ((1 - _NOISE_DECAY * self.handover.progress(steps)) / self._feature_size)
+        noise = self._option_noise + self._settled(_SETTLING) * self._number_noise
+        return noise * ((1 - _NOISE_DECAY * self.handover.progress(steps)) / self._feature_size)
+
+    def _settled(self, updates: int) -> float:
+        return (1 + self.updates / updates) ** -0.5
 
     def remember(self, record: Transitions, steps: int) -> None:
         """Keep these steps, which bring the run to `steps`, unless they would never be replayed."""
@@ -132,11 +145,12 @@ class ReplayedTurns(Stateful):
             gamma = _GAMMA if settings.gamma is None else settings.gamma
             self.experience.add(rows_of(record, self._layout, gamma))
 
-    def improve(self, parent: Array, scaling: Scaling, new: int, steps: int, rng: np.random.Generator) -> Array:
-        """The parent after the updates that `new` steps pay for, in a run of `steps` so far."""
+    def improve(self, parent: Array, scaling: Scaling, steps: int, rng: np.random.Generator) -> Array:
+        """The parent after the updates that the steps since the last call pay for, in a run of `steps` so far."""
         settings, pace = self._settings, 1 - _DECAY * self.handover.progress(steps)
         ratio = settings.replay_ratio or 24 * (1e6 / max(settings.decay_steps, steps, 5000)) ** (1 / 3)
-        count = int(steps * ratio / BATCH) - int((steps - new) * ratio / BATCH) + (0 if self.updates else _HEAD_START)
+        count = int(steps * ratio / BATCH) - int(max(self.paid_steps, self.handover.start) * ratio / BATCH)
+        self.paid_steps = steps
         layers = [matrix * len(matrix) ** -0.5 for matrix in self._network.matrices(parent)]
         scaling = scaling._replace(mean=like(parent, scaling.mean), scale=like(parent, scaling.scale))
 
@@ -145,7 +159,7 @@ class ReplayedTurns(Stateful):
             return rows._replace(starts=scaling.apply(rows.starts), ends=scaling.apply(rows.ends))
 
         for places in self.experience.draw((count, BATCH), _window(steps), rng):
-            if self.updates % self._refresh_interval == 0 or self.updates in (4, 12):
+            if self.updates % self._refresh_interval == 0 or self.updates in (4, 12, 32):
                 self._refresh(layers, rows_at(self.experience.draw((4 * BATCH,), _window(steps), rng)))
             rows = rows_at(places)
             inputs, readout, regrets = _critic_inputs(rows.starts, rows.numbers), self._layout.readout(rows.taken), None
@@ -155,10 +169,10 @@ class ReplayedTurns(Stateful):
                 xp = namespace(inputs)
                 regrets = self._layout.regrets(xp.mean(self.critic.outputs(inputs), axis=0), rows.forbidden)
                 targets -= _GAP * xp.vecdot(regrets, rows.taken)
-            self.critic.fit(inputs, readout, targets, pace)
+            self.critic.fit(inputs, readout, targets, pace * self._settled(_SETTLING))
             self.updates += 1
-            if self.handover.stage != WARMING and self.updates % 2 == 0:
-                self._ascend(layers, rows, readout, regrets, pace, rng)
+            if self.handover.stage != WARMING and self.updates % _POLICY_DELAY == 0:
+                self._ascend(layers, rows, readout, regrets, pace * self._settled(_POLICY_SETTLING), rng)
         return namespace(parent).concat([(layer * len(layer) ** 0.5).reshape(-1) for layer in layers])
 
     def _refresh(self, layers: list[Array], rows: Rows) -> None:
@@ -189,7 +203,7 @@ class ReplayedTurns(Stateful):
         values = _forward(layers, rows.starts, self._act)
         numbers, options = values[-1][:, layout.numbers], values[-1][:, layout.options]
         if len(layout.numbers):
-            numbers = self._number_slopes(numbers, rows, readout)
+            numbers = self._number_slopes(numbers, rows, readout, pace)
         if len(layout.options):  # The best option's output is drawn to 1, and the other allowed ones to 0.
             options = (xp.astype(regrets <= 0, xp.float32) - options) * ~rows.forbidden
         slopes = layout.joined(numbers, options)
@@ -199,9 +213,9 @@ class ReplayedTurns(Stateful):
             scale = 2 * settings.hidden_scale if index < len(noise) else 1.0
             layers[index] += self.preconditioners[index].step(with_ones(values[index]), estimate, scale * distance)
 
-    def _number_slopes(self, outputs: Array, rows: Rows, readout: Array) -> Array:
+    def _number_slopes(self, outputs: Array, rows: Rows, readout: Array, pace: float) -> Array:
         xp, numbers = namespace(outputs), self._layout.clipped(outputs)
-        columns, network = slice(self._network.inputs, -1), self.updates // 2 % self._networks
+        columns, network = slice(self._network.inputs, -1), self.updates // _POLICY_DELAY % self.critic.networks
         slopes = self.critic.slopes(_critic_inputs(rows.starts, numbers), readout, columns, network)
         slopes /= xp.max(abs(slopes)) + 1e-30
         # Rows count nearly alike, so that a few states where much is at stake do not drown the rest.
@@ -209,8 +223,8 @@ class ReplayedTurns(Stateful):
         slopes *= 1.3 / (squares**0.5 + 0.3 * xp.mean(squares) ** 0.5 + 1e-30)
         excess = outputs - numbers  # An output beyond its limit goes no further, and is drawn back.
         slopes = slopes * (excess * slopes <= 0) - 0.3 * excess
-        # The critic knows only the actions near those that were played.
-        return slopes + (rows.numbers - numbers)
+        # The critic knows only the actions near those that were played, and noise explores little at a limit.
+        return slopes + _PULL * (rows.numbers - numbers) - _CENTRING * pace * numbers
 
 
 def _window(steps: int) -> int:
@@ -220,4 +234,4 @@ def _window(steps: int) -> int:
 
 def _critic_inputs(observations: Array, numbers: Array) -> Array:
     xp = namespace(observations)
-    return xp.concat([observations, numbers, xp.ones_like(observations[:, :1])], axis=1)
+    return xp.concat([observations, _ACTION_WEIGHT * numbers, xp.ones_like(observations[:, :1])], axis=1)
