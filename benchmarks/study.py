@@ -32,6 +32,7 @@ TASKS = {
     "BipedalWalker-v3": (200_000, 300),
 }
 COMPILED, WITH_A_LANDER = list(TASKS)[:3], list(TASKS)[:4]
+REAL = {"replay_ratio": 0}  # Without any one addition there is no replay, so the whole method has none either.
 GROUP_SIZES, RECOMBINATIONS = [1, 2, 4, 8], ["gradient", "elite"]
 
 
@@ -51,9 +52,9 @@ EXPERIMENTS = {
     ),
     "credit": Experiment("turns", ["gres"], WITH_A_LANDER, {"credit": ["own", "team"]}),
     "turn-length": Experiment("turns", ["gres"], WITH_A_LANDER, {"turn_length": [1, 5, 50]}),
-    "no-advantage": Experiment("additions", ["gres-plus"], WITH_A_LANDER, {"credit": ["advantage", "paper"]}),
-    "no-projection": Experiment("additions", ["gres-plus"], WITH_A_LANDER, {"projection": [False]}),
-    "no-whitening": Experiment("additions", ["gres-plus"], WITH_A_LANDER, {"whitening": [False]}),
+    "no-advantage": Experiment("additions", ["gres-plus"], WITH_A_LANDER, {"credit": ["advantage", "paper"]}, REAL),
+    "no-projection": Experiment("additions", ["gres-plus"], WITH_A_LANDER, {"projection": [False]}, REAL),
+    "no-whitening": Experiment("additions", ["gres-plus"], WITH_A_LANDER, {"whitening": [False]}, REAL),
     "size": Experiment("size", ["fd", "cem", "cma-es"], COMPILED, {"hidden": ["4", "16x16", "64x64"]}),
     "ascent": Experiment(
         "adam", ["fd"], COMPILED, {"optimiser": ["sgd"], "learning_rate": [0.001, 0.01, 0.1]}, {"hidden": "8"}

@@ -30,7 +30,7 @@ class Thermostat(gym.Env):
 gym.register("Thermostat-v0", Thermostat, max_episode_steps=100)
 
 if __name__ == "__main__":  # So that `gres-gym train --env custom_env:Thermostat-v0` can import this file.
-    run = train(env="Thermostat-v0", steps=100_000)
+    run = train(env="Thermostat-v0", steps=20_000)
     session = onnxruntime.InferenceSession(export(run.dir))
     cold_room = {"observation.room": np.float32([[16]]), "observation.wanted": np.float32([[21]])}
     print("watts for a cold room:", session.run(None, cold_room)[0].item())

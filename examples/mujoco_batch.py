@@ -59,6 +59,6 @@ class Reach(gym.vector.VectorEnv):
         return self.observe(), 1 - distances, np.zeros_like(truncated), truncated, info
 
 
-run = train(env=Reach(64), steps=150_000)
+run = train(env=Reach(64), steps=150_000, settings={"replay_ratio": 0})  # New steps are cheaper than replayed ones.
 print("within 5 cm:", run.success_rate)
 print("return:", run.mean_return)

@@ -14,7 +14,7 @@ class Gated(nn.Module):
         return self.body(observations)
 
 
-run = train("es", "CartPole-v1", steps=150_000, preset=False, settings={"policy": Gated, "eval_episodes": 10})
+run = train("es", "CartPole-v1", steps=60_000, preset=False, settings={"policy": Gated, "eval_episodes": 10})
 policy = load(run.dir, policy=Gated)  # A run folder holds no code, so the module is named again.
 print("action:", policy.predict([0, 0, 0.1, 0])[0])
 print("return:", run.mean_return)

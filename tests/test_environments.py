@@ -64,7 +64,7 @@ def test_any_outputs_give_members_of_the_space_and_flattening_is_gymnasiums(spac
     ("algo", "options", "examples"),
     [
         ("gres", {}, 30),
-        ("gres-plus", {"turn_length": 2}, 15),
+        ("gres-plus", {"turn_length": 2, "brief_replay": True}, 15),
         ("es", {"bank": "torch"}, 10),
         ("a2c", {"steps": 20}, 25),
         ("es", {"vector": True}, 15),
@@ -162,7 +162,7 @@ def test_steps_are_a_ceiling_and_are_the_steps_really_taken(train, algo, kind):
             train(algo, env)
         return
     Counting.steps, budget = 0, 2003 if algo == "a2c" else 9001
-    run = train(algo, env, steps=budget, watch=True)
+    run = train(algo, env, steps=budget, watch=True, brief_replay=True)
     assert 0.7 * budget < run.steps <= budget
     assert run.steps + run.eval_steps == Counting.steps
 
@@ -210,7 +210,7 @@ def test_evaluation_inherits_kwargs_and_wrappers_unless_told_otherwise(train):
 
 @pytest.mark.parametrize("algo", ["gres", "gres-plus"])
 def test_a_recurrent_policy_learns_what_needs_memory(train, algo):
-    options = {"steps": 30_000, "turn_length": 2, "eval_episodes": 60, "hidden": 16}
+    options = {"steps": 30_000, "turn_length": 2, "eval_episodes": 60, "hidden": 16, "brief_replay": True}
     assert train(algo, Recall, policy="recurrent", **options).mean_return == 1
     assert train(algo, Recall, **options).mean_return < 0.7
 

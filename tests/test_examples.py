@@ -3,11 +3,10 @@ import re
 import runpy
 import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from warm_python import python
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -16,7 +15,7 @@ LEAST_RETURN = {"compiled_env": -1100, "mujoco_batch": 38, "custom_env": 75, "te
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_each_example_learns(path):
-    printed = subprocess.check_output([sys.executable, path], text=True)
+    printed = python(path).stdout
     assert float(printed.rpartition("return:")[2]) >= LEAST_RETURN.get(path.stem, 475)
 
 
@@ -60,9 +59,7 @@ def test_links_in_the_docs_lead_somewhere(page):
 
 
 def test_the_study_runs_in_its_quick_mode():
-    printed = subprocess.check_output(
-        [sys.executable, ROOT / "benchmarks/study.py", "study", "--quick", "--cores", "1"], text=True
-    )
+    printed = python(ROOT / "benchmarks/study.py", "study", "--quick", "--cores", "1").stdout
     assert all(
         f"## {name}" in printed for name in ("groups", "seconds", "layering", "turns", "additions", "size", "adam")
     )

@@ -57,7 +57,7 @@ def assert_same_run(run, unbroken):
     ],
 )
 def test_a_resumed_run_ends_on_the_policy_of_an_unbroken_one(train, algo, env, options):
-    options = {"steps": 20_000, "checkpoint_seconds": 0, "validation_episodes": 1, **options}
+    options = {"steps": 20_000, "checkpoint_seconds": 0, "validation_episodes": 1, "brief_replay": True, **options}
     with pytest.raises(PowerCut):
         train(algo, env, out="broken", callbacks=[cut_at(0.5)], **options)
     generations = []
@@ -70,7 +70,7 @@ def test_a_resumed_run_ends_on_the_policy_of_an_unbroken_one(train, algo, env, o
     ("algo", "backend"), [("es", "auto"), ("gres", "gymnasium"), ("gres-plus", "auto"), ("gres-plus", "gymnasium")]
 )
 def test_extending_a_finished_run_gives_the_longer_run(train, algo, backend):
-    options = {"decay_steps": 30_000, "backend": backend, "validation_episodes": 1}
+    options = {"decay_steps": 30_000, "backend": backend, "validation_episodes": 1, "brief_replay": True}
     short = train(algo, "CartPole-v1", steps=14_000, **options)
     assert resume(short.dir) == short
     with pytest.raises(GresError, match="already taken"):
@@ -112,8 +112,9 @@ def interrupt(process, number):
 
 def test_no_run_is_lost_to_a_signal_at_a_random_moment(train):
     rng, checkpoint = np.random.default_rng(0), Path("run/checkpoint.safetensors")
-    line = "train --env Pendulum-v1 --backend gymnasium --no-preset --steps 250k --workers 2 --out run"
+    line = "train --env Pendulum-v1 --backend gymnasium --no-preset --steps 100k --workers 2 --out run"
     line += " --set checkpoint_seconds=0 --set eval_episodes=5 --set validation_episodes=3"
+    line += " --set replay_start=4000 --set replay_ratio=1"
     for number in (signal.SIGKILL, signal.SIGINT, signal.SIGKILL, signal.SIGTERM):
         before = checkpoint.exists() and checkpoint.stat().st_mtime_ns
         process, line = launch(line), "resume run"
@@ -130,11 +131,12 @@ def test_no_run_is_lost_to_a_signal_at_a_random_moment(train):
             )
         load("run")
     resumed = resume("run", workers=1, settings={"checkpoint_seconds": 60})
-    assert_same_run(resumed, train("gres-plus", "Pendulum-v1", steps=250_000, backend="gymnasium", workers=1))
+    options = {"steps": 100_000, "backend": "gymnasium", "workers": 1, "replay_start": 4000, "replay_ratio": 1}
+    assert_same_run(resumed, train("gres-plus", "Pendulum-v1", **options))
 
 
 def test_an_interrupted_comparison_keeps_its_finished_runs(cli):
-    process = launch("compare --algos es,gres --env toys:Echo-v0 --seeds 3 --steps 100k --cores 2 --out study")
+    process = launch("compare --algos es,gres --env toys:Echo-v0 --seeds 3 --steps 15k --cores 2 --out study")
     wait_for(lambda: list(Path("study").glob("runs/*/summary.json")))
     interrupt(process, signal.SIGKILL)
     finished = {path: path.read_bytes() for path in Path("study").glob("runs/*/summary.json")}
@@ -180,7 +182,7 @@ def test_nothing_is_ever_overwritten(train):
 @pytest.mark.parametrize(("what", "value"), [("reward", np.nan), ("observation", np.nan), ("observation", -np.inf)])
 def test_a_rare_bad_value_drops_its_episode_and_frequent_ones_stop_the_run(train, algo, what, value):
     options = {"steps": 1500, "normalise": True} if algo == "a2c" else {"steps": 8000, "turn_length": 2}
-    run = train(algo, lambda: Spoiled(0.005, what, value), eval_episodes=100, **options)
+    run = train(algo, lambda: Spoiled(0.005, what, value), eval_episodes=100, brief_replay=True, **options)
     policy = load(run.dir)
     assert run.dropped_episodes > 0
     assert run.mean_return == 8

@@ -256,7 +256,12 @@ def generation_lengths(train, **options):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"projection": False, "hidden": ()}, {"bank": "torch", "hidden": 16}], ids=str
+    "settings",
+    [
+        {},
+        {"projection": False, "hidden": ()},
+    ],
+    ids=str,
 )
 def test_generations_grow_as_the_rate_falls_and_the_policy_stays_good(train, settings):
     run, lengths = generation_lengths(train, **settings)
@@ -264,6 +269,13 @@ def test_generations_grow_as_the_rate_falls_and_the_policy_stays_good(train, set
     assert (np.diff(lengths) >= 0).all()
     assert 0.975 * 200_000 < run.steps <= 200_000
     assert run.mean_return > 475
+
+
+def test_generations_grow_on_tensors_too(train):
+    seen, options = [0], {"bank": "torch", "population": 32, "turn_length": 1, "replay_ratio": 0}
+    train("gres-plus", "CartPole-v1", steps=4000, callbacks=[lambda now: seen.append(now.steps)], **options)
+    lengths = np.diff(seen)
+    assert (lengths[0], lengths[-1]) == (32, 96)
 
 
 def test_generations_keep_to_one_round_at_a_steady_rate(train):

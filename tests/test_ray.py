@@ -39,9 +39,10 @@ def test_two_nodes_give_the_same_policy_also_when_a_worker_is_killed(train, addr
             nodes.update(actor.ppid() for actor in actors())
             os.kill(actors()[0].pid, signal.SIGKILL)
 
-    spread = train(algo, "Pendulum-v1", steps=12_000, backend="ray", address=address, callbacks=[kill_one])
+    options = {"steps": 12_000, "brief_replay": True}
+    spread = train(algo, "Pendulum-v1", **options, backend="ray", address=address, callbacks=[kill_one])
     assert (spread.backend, spread.workers, len(nodes)) == ("ray", 2, 2)
-    assert (weights(spread) == weights(train(algo, "Pendulum-v1", steps=12_000, backend="gymnasium"))).all()
+    assert (weights(spread) == weights(train(algo, "Pendulum-v1", **options, backend="gymnasium"))).all()
 
 
 def test_an_env_that_raises_on_a_node_shows_its_traceback(train, address, tmp_path):

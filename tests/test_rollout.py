@@ -178,7 +178,7 @@ class SpeakingTorch(gym.vector.VectorWrapper):
 @pytest.mark.parametrize("wrappers", [[], [SpeakingTorch]], ids=["numpy", "torch"])
 def test_a_vector_env_learns(train, algo, mode, wrappers):
     env = SyncVectorEnv([Echo] * 6, autoreset_mode=mode)
-    run = train(algo, env, wrappers=wrappers, steps=4000, turn_length=2)
+    run = train(algo, env, wrappers=wrappers, steps=4000, turn_length=2, brief_replay=True)
     assert (run.backend, run.mean_return) == ("vector", 8)
 
 

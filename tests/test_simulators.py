@@ -21,7 +21,7 @@ def test_envpool_learns_with_its_own_time_limit_and_resumes(train, algo):
     def make():
         return pytest.importorskip("envpool").make("CartPole-v1", "gymnasium", num_envs=32, max_episode_steps=150)
 
-    run = train(algo, make(), steps=60_000, eval_episodes=32)
+    run = train(algo, make(), steps=60_000, eval_episodes=32, brief_replay=True)
     assert (run.mean_return > 140, run.episode_cap, run.distinct_episodes) == (True, None, 32)
     assert resume(run, env=make(), steps=70_000).steps > run.steps
 
@@ -75,7 +75,8 @@ def test_an_episodes_last_observation_is_never_the_next_ones_first(train, final_
     outcomes = [simulator.step(torch.zeros(3, 1)) for _ in range(5)]
     assert [outcome.next_observations[0].item() for outcome in outcomes] == [1, 2, 3, last, 1]
     assert all(outcome.acted.all() for outcome in outcomes)
-    assert train("gres-plus", Points(final_key), steps=4000, turn_length=2, population=48, sigma=0.3).mean_return > -0.2
+    options = {"steps": 4000, "turn_length": 2, "population": 48, "sigma": 0.3, "replay_ratio": 24}
+    assert train("gres-plus", Points(final_key), **options).mean_return > -0.2
 
 
 class Opaque(gym.vector.VectorWrapper):
@@ -102,12 +103,14 @@ def test_evaluation_leaves_the_training_lanes_alone(train):
             "gres-plus",
             env,
             steps=8000,
+            brief_replay=True,
             callbacks=[lambda now, name=name: seen.update({name: now.policy()})],
             **options,
         )
     assert seen["plain"].acts_like(seen["watched"]) and seen["plain"].acts_like(seen["factory"])
     env, resets = Opaque(make()), []
-    run = train("gres-plus", env, steps=20_000, episode_cap=50, callbacks=[lambda now: resets.append(env.resets)])
+    options = {"steps": 20_000, "episode_cap": 50, "brief_replay": True}
+    run = train("gres-plus", env, callbacks=[lambda now: resets.append(env.resets)], **options)
     assert (len(set(resets)), run.mean_return) == (1, 50)
 
 

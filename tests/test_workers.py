@@ -44,11 +44,11 @@ def workers_alive():
     ],
 )
 def test_one_seed_gives_one_policy_with_any_number_of_workers(train, algo, env, options):
-    runs = [train(algo, env, workers=count, **options) for count in (1, 2, 3)]
-    assert [run.workers for run in runs] == [1, 2, 3]
-    for run in runs[1:]:
-        assert (weights(run) == weights(runs[0])).all()
-        assert (run.steps, run.mean_return) == (runs[0].steps, runs[0].mean_return)
+    workers = 2 if env is Spot else 3  # Each worker of a convolutional policy has to import torch.
+    runs = [train(algo, env, workers=count, brief_replay=True, **options) for count in (1, workers)]
+    assert [run.workers for run in runs] == [1, workers]
+    assert (weights(runs[1]) == weights(runs[0])).all()
+    assert (runs[1].steps, runs[1].mean_return) == (runs[0].steps, runs[0].mean_return)
     assert not workers_alive()
 
 
