@@ -18,6 +18,7 @@ PEERS = Path(__file__).parent / "peers"
 _PEER_PACKAGES = {
     "jax": ["evosax==0.3.2", "gymnax==1.1.0"],
     "jax-cuda": ["evosax==0.3.2", "gymnax==1.1.0", "jax[cuda12]"],
+    "rltools": ["rltools==2.2.1", "box2d", "pygame-ce", "gymnasium[mujoco]"],
     "torch": ["torch==2.13.0", "evotorch==0.6.1", "sb3-contrib==2.9.2", "box2d", "pygame-ce", "gymnasium[mujoco]"],
 }
 # One short evaluation at the end, and none before: benchmarks of speed time training alone.

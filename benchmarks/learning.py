@@ -4,6 +4,7 @@
 
 Each run's figures are kept in benchmarks/results/learning.json. A run that is there is not repeated
 without --again, so the work can be done in parts. With --seeds 0 only the tables are rewritten.
+The tasks of other suites need `pip install 'shimmy[dm-control]' minigrid minatar`.
 """
 
 import argparse
@@ -11,7 +12,6 @@ import importlib
 import json
 import math
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -50,8 +50,19 @@ TASKS = {
     "HalfCheetah-v5": Task(4800, 3840, 2_000_000, is_timed=True),
 }
 CLASSIC, CLASSIC_AND_LANDERS = list(TASKS)[:5], list(TASKS)[:7]
-HELD_OUT = ("InvertedPendulum-v5", "Walker2d-v5", "Pusher-v5", "Ant-v5", "InvertedDoublePendulum-v5", "Reacher-v5")
-HELD_OUT_STEPS = 200_000
+HELD_OUT = {
+    "InvertedPendulum-v5": 20_000,
+    "Pusher-v5": 100_000,
+    "HumanoidStandup-v5": 50_000,
+    "dm_control/cheetah-run-v0": 100_000,
+    "dm_control/finger-spin-v0": 100_000,
+    "dm_control/reacher-easy-v0": 100_000,
+    "FrozenLake8x8-v1": 100_000,
+    "Blackjack-v1": 50_000,
+    "MiniGrid-LavaGapS5-v0": 40_000,
+    "MinAtar/Asterix-v1": 100_000,
+}
+"""Tasks that have no part in any choice of settings, and our budget on each."""
 BUDGETS = {
     "Pendulum-v1": 6_000,
     "InvertedDoublePendulum-v5": 50_000,
@@ -68,8 +79,11 @@ BUDGETS = {
     "FrozenLake-v1": 200_000,
     "MiniGrid-Empty-Random-5x5-v0": 20_000,
     "MiniGrid-DoorKey-5x5-v0": 60_000,
+    "MinAtar/Breakout-v1": 1_000_000,
 }
-"""Tasks that are scored by their return after so many steps. Other suites need shimmy[dm-control] and minigrid."""
+"""Tasks that are scored by their return after so many steps."""
+LUCKY = ("Blackjack-v1", "FrozenLake-v1", "FrozenLake8x8-v1", "Taxi-v4")
+"""Their episodes are short, and their returns owe much to chance."""
 
 
 class PayAtEnd(gym.Wrapper):
@@ -125,8 +139,6 @@ class Outcome(NamedTuple):
     steps: int
     seconds: float
     mean_return: float
-    cpu_seconds: float = math.nan
-    """Of the whole run, with its evaluations and checkpoints."""
 
 
 @dataclass
@@ -144,9 +156,8 @@ class Bench:
             key = f"{name} | {seed}"
             if key in self._done or (key in _stored() and not self.again):
                 continue
-            began, needed = time.process_time(), _suite_options(env)
-            done = run(algo, env, seed=seed, workers=1, device="cpu", **needed | options)
-            figures = round(done.train_seconds, 4), round(done.mean_return, 3), round(time.process_time() - began, 1)
+            done = run(algo, env, seed=seed, workers=1, device="cpu", **_suite_options(env) | options)
+            figures = round(done.train_seconds, 4), round(done.mean_return, 3)
             outcome = Outcome(done.threshold_steps is not None, done.steps, *figures)
             _store(key, outcome)
             self._done.add(key)
@@ -165,6 +176,8 @@ def _suite_options(env: str) -> dict[str, Any]:
     """Import the suite that registers this env, and say how to wrap it."""
     if env.startswith("dm_control"):
         importlib.import_module("shimmy")
+    if env.startswith("MinAtar") and env not in gym.registry:
+        importlib.import_module("minatar.gym").register_envs()
     if env.startswith("MiniGrid"):
         return {"wrappers": [importlib.import_module("minigrid.wrappers").ImgObsWrapper]}
     return {}
@@ -187,7 +200,14 @@ def median(outcomes: Sequence[Outcome], cost: str = "steps") -> float:
 
 
 def median_return(outcomes: Sequence[Outcome]) -> str:
-    return f"{statistics.median(x.mean_return for x in outcomes):,.1f} ({len(outcomes)})" if outcomes else "not run"
+    if not outcomes:
+        return "not run"
+    middle = statistics.median(outcome.mean_return for outcome in outcomes)
+    return f"{middle:,.{0 if abs(middle) >= 100 else 2}f} ({len(outcomes)})"
+
+
+def median_seconds(outcomes: Sequence[Outcome]) -> str:
+    return f"{statistics.median(outcome.seconds for outcome in outcomes):.3g}" if outcomes else ""
 
 
 def steps_cell(outcomes: Sequence[Outcome]) -> str:
@@ -226,32 +246,35 @@ def units(bench: Bench) -> str:
     return markdown(["task", "change", "budget", "steps"], rows)
 
 
-def returns(bench: Bench) -> str:
-    def cells(outcomes: Sequence[Outcome]) -> list[str]:
-        if not outcomes:
-            return ["not run", ""]
-        middle = statistics.median(outcome.mean_return for outcome in outcomes)
-        digits = 0 if abs(middle) >= 100 else 2
-        seconds = statistics.median(outcome.cpu_seconds for outcome in outcomes)
-        return [f"{middle:,.{digits}f} ({len(outcomes)})", f"{seconds:,.0f}" if seconds >= 10 else f"{seconds:.1f}"]
+def _scoring(env: str) -> dict[str, Any]:
+    return {
+        "eval_episodes": 20 if env.endswith("v5") or env.startswith("dm_control") else 1000 if env in LUCKY else 100
+    }
 
+
+def returns(bench: Bench) -> str:
     rows = []
     for env, steps in BUDGETS.items():
-        row, scoring = [env, count(steps)], {"eval_episodes": 20 if env.endswith("v5") or "/" in env else 100}
-        for label, settings in (("budget", scoring), ("budget, no replay", scoring | {"replay_ratio": 0})):
-            if label == "budget" or steps < 1_000_000:
-                row += cells(bench.outcomes(label, "gres-plus", env, 3, steps=steps, preset=False, settings=settings))
-        rows.append(row + [""] * (6 - len(row)))
-    return markdown(["task", "steps", "return (seeds)", "CPU s", "with `replay_ratio=0`", "CPU s"], rows)
+        options = {"steps": steps, "preset": False, "settings": _scoring(env)}
+        whole, real = bench.outcomes("budget", "gres-plus", env, 3, **options), []
+        if steps < 1_000_000:
+            options["settings"] = _scoring(env) | {"replay_ratio": 0}
+            real = bench.outcomes("budget, no replay", "gres-plus", env, 1, **options)
+        rows.append([env, count(steps), median_return(whole), median_seconds(whole), median_return(real)])
+    return markdown(["task", "steps", "return (seeds)", "seconds", "with `replay_ratio=0`"], rows)
 
 
 def held_out(bench: Bench) -> str:
-    options: dict[str, Any] = {"steps": HELD_OUT_STEPS, "preset": False}
-    rows = [
-        [env, *(median_return(bench.outcomes("held out", algo, env, 3, **options)) for algo in ("gres-plus", "ppo"))]
-        for env in HELD_OUT
-    ]
-    return markdown([f"return after {count(HELD_OUT_STEPS)} steps (seeds)", "`gres-plus`", "default PPO"], rows)
+    """The baselines train for as many seconds as we took."""
+    rows = []
+    for env, steps in HELD_OUT.items():
+        options: dict[str, Any] = {"preset": False, "settings": _scoring(env)}
+        ours = bench.outcomes("equal seconds", "gres-plus", env, 3, steps=steps, **options)
+        options["seconds"] = statistics.median(outcome.seconds for outcome in ours) if ours else None
+        off_policy = "sac" if env.endswith("v5") or env.startswith("dm_control") else "dqn"
+        theirs = [bench.outcomes("equal seconds", algo, env, 3, **options) for algo in ("ppo", off_policy)]
+        rows.append([env, count(steps), median_seconds(ours), *map(median_return, (ours, *theirs))])
+    return markdown(["return (seeds)", "our steps", "seconds", "`gres-plus`", "`ppo`", "`sac` or `dqn`"], rows)
 
 
 def against_es(bench: Bench) -> str:
