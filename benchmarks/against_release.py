@@ -29,11 +29,14 @@ CASES: list[tuple[str, str, str, int, dict[str, Any]]] = [
     ("gres", "LunarLander-v3", "gymnasium", 2, {}),
     ("gres-plus", "LunarLander-v3", "gymnasium", 2, {}),
 ]
-# A long schedule keeps every generation like the first, however many fit into the time.
+# A long schedule keeps every generation like the first, however many fit into the time. 0.1.0 had no replay.
 _TIMED = """
-import json, sys, common
+import json, sys, common, gres_gym
+from pathlib import Path
 algo, env, backend, workers, settings = json.loads(sys.argv[1])
 settings |= {"decay_steps": 10**10}
+if algo == "gres-plus" and Path(gres_gym.__file__).with_name("algorithms").exists():
+    settings["replay_ratio"] = 0
 print(common.rate(algo, env, settings, seconds=0.8, preset=False, backend=backend, workers=workers))
 """
 

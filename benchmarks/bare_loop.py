@@ -15,7 +15,7 @@ from gres_gym.seeding import VALIDATION
 Episode = tuple[int, list[Any]]
 
 
-def record(algo: str, env_id: str, settings: dict[str, Any], steps: int) -> list[Episode]:
+def record(algo: str, env_id: str, steps: int) -> list[Episode]:
     episodes: list[Episode] = []
 
     class Recorder(gym.Wrapper):
@@ -29,7 +29,7 @@ def record(algo: str, env_id: str, settings: dict[str, Any], steps: int) -> list
             self.actions.append(action)
             return self.env.step(action)
 
-    run(algo, env_id, settings=UNSCORED | settings, steps=steps, wrappers=[Recorder], workers=1, preset=False)
+    run(algo, env_id, settings=UNSCORED, steps=steps, wrappers=[Recorder], workers=1, preset=False)
     return episodes
 
 

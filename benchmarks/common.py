@@ -1,5 +1,6 @@
 """What the benchmarks share: throw-away runs, peers in their own environments, and tables."""
 
+import argparse
 import os
 import platform
 import statistics
@@ -96,3 +97,17 @@ def replace_section(page: Path, name: str, text: str) -> None:
     if not closing:
         sys.exit(f"{page} has no section marked {name}")
     page.write_text(f"{before}{opening}{text}\n{closing}{after}", encoding="utf-8")
+
+
+def run_sections(sections: dict[str, Callable[[], str]], page: str, description: str) -> None:
+    """The command line of a benchmark whose sections each make one table of a docs page."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("sections", nargs="*", choices=[[], *sections], metavar="SECTION", help=", ".join(sections))
+    parser.add_argument("--write", action="store_true")
+    arguments = parser.parse_args()
+    print(hardware())
+    for name in arguments.sections or sections:
+        table = sections[name]()
+        print(f"\n## {name}\n\n{table}", flush=True)
+        if arguments.write:
+            replace_section(Path(__file__).parents[1] / "docs" / page, name, table)

@@ -5,7 +5,6 @@
 With --write, the tables in docs/functional-envs.md are replaced.
 """
 
-import argparse
 import os
 import statistics
 import subprocess
@@ -13,10 +12,9 @@ import sys
 import tempfile
 import time
 from itertools import product
-from pathlib import Path
 
 import functional_envs  # noqa: F401  It registers them.
-from common import all_cores, hardware, markdown, on_cores, peer, rate, replace_section
+from common import all_cores, markdown, on_cores, peer, rate, run_sections
 
 from gres_gym.formatting import count
 
@@ -58,13 +56,4 @@ def first_run() -> str:
 SECTIONS = {"speed": speed, "first-run": first_run}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("sections", nargs="*", choices=[[], *SECTIONS], metavar="SECTION", help=", ".join(SECTIONS))
-    parser.add_argument("--write", action="store_true")
-    arguments = parser.parse_args()
-    print(hardware())
-    for name in arguments.sections or SECTIONS:
-        table = SECTIONS[name]()
-        print(f"\n## {name}\n\n{table}", flush=True)
-        if arguments.write:
-            replace_section(Path(__file__).parents[1] / "docs" / "functional-envs.md", name, table)
+    run_sections(SECTIONS, "functional-envs.md", __doc__)

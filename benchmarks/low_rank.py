@@ -6,7 +6,6 @@ With --write, the tables in docs/low-rank.md are replaced. `speed` and `memory` 
 `defaults` count steps, not time, and keep their runs in results/low_rank.json; delete that to make them again.
 """
 
-import argparse
 import json
 import math
 import statistics
@@ -19,7 +18,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from common import UNSCORED, all_cores, hardware, markdown, rate, replace_section, run
+from common import UNSCORED, all_cores, markdown, rate, run, run_sections
 
 from gres_gym.formatting import count
 
@@ -194,13 +193,4 @@ def gpu() -> str:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("sections", nargs="*", choices=[[], *SECTIONS], metavar="SECTION", help=", ".join(SECTIONS))
-    parser.add_argument("--write", action="store_true")
-    arguments = parser.parse_args()
-    print(hardware())
-    for name in arguments.sections or SECTIONS:
-        table = SECTIONS[name]()
-        print(f"\n## {name}\n\n{table}", flush=True)
-        if arguments.write:
-            replace_section(Path(__file__).parents[1] / "docs" / "low-rank.md", name, table)
+    run_sections(SECTIONS, "low-rank.md", __doc__)

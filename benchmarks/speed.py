@@ -5,7 +5,6 @@
 With --write, the tables in docs/performance.md are replaced.
 """
 
-import argparse
 import pickle
 import statistics
 import subprocess
@@ -25,14 +24,13 @@ from common import (
     UNSCORED,
     all_cores,
     geometric_mean,
-    hardware,
     markdown,
     median_pair,
     on_cores,
     peer,
     rate,
-    replace_section,
     run,
+    run_sections,
 )
 
 from gres_gym.formatting import count
@@ -41,6 +39,13 @@ from gres_gym.training.registry import BUILT_IN
 
 SECTIONS: dict[str, Callable[[], str]] = {}
 CLASSIC = ("CartPole-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0")
+BARE_STEPS = {
+    "LunarLander-v3": 80_000,
+    "BipedalWalker-v3": 55_000,
+    "HalfCheetah-v5": 64_000,
+    "Walker2d-v5": 30_000,
+    "Ant-v5": 35_000,
+}
 GRES_GYM = str(Path(sys.executable).with_name("gres-gym"))
 
 
@@ -78,19 +83,17 @@ def compiled() -> str:
 @section
 def bare() -> str:
     rows, cores = [], all_cores()
-    wide = {"es": {"population": 64}, "gres": {"population": 256}, "gres-plus": {"population": 512}}
-    for env, steps in (("LunarLander-v3", 130_000), ("BipedalWalker-v3", 105_000), ("HalfCheetah-v5", 130_000)):
-        for name, settings in (("default", {algo: {} for algo in wide}), ("64", wide)):
-            row = [env, name]
-            for algo in wide:
-                episodes = bare_loop.record(algo, env, settings[algo], steps)
-                ours, theirs = median_pair(
-                    partial(rate, algo, env, settings[algo], steps=steps, preset=False, workers=cores),
-                    partial(bare_loop.bare_rate, env, episodes, cores),
-                )
-                row.append(f"{count(ours)} of {count(theirs)} (**{ours / theirs:.0%}**)")
-            rows.append(row)
-    return markdown(["steps/s, ours of the bare loop's", "groups", "`es`", "`gres`", "`gres-plus`"], rows)
+    for env, steps in BARE_STEPS.items():
+        row = [env]
+        for algo in ("es", "gres"):
+            episodes = bare_loop.record(algo, env, steps)
+            ours, theirs = median_pair(
+                partial(rate, algo, env, steps=steps, preset=False, workers=cores),
+                partial(bare_loop.bare_rate, env, episodes, cores),
+            )
+            row.append(f"{count(ours)} of {count(theirs)} (**{ours / theirs:.0%}**)")
+        rows.append(row)
+    return markdown(["steps/s, ours of the bare loop's", "`es`", "`gres`"], rows)
 
 
 @section
@@ -103,18 +106,6 @@ def libraries() -> str:
         ours = rate("es", env, {"population": 64}, seconds=4, preset=False, backend="gymnasium")
         rows.append([env, *(f"{count(x)} ({n})" for x, n in theirs), count(ours), f"**{ours / max(theirs)[0]:.1f}×**"])
     return markdown(["steps/s (best worker count)", "EvoTorch", "sb3-contrib ARS", "`es`", "ratio to the faster"], rows)
-
-
-@section
-def ppo() -> str:
-    rows = []
-    with on_cores(1):
-        for env in ("Pendulum-v1", *CLASSIC):
-            # The critic works hardest at the start, so ours is the rate of a whole run with its usual budget.
-            theirs = rate("ppo", env, seconds=4)
-            ours = [statistics.median(rate("gres-plus", env, preset=x) for _ in range(3)) for x in (True, False)]
-            rows.append([env, count(theirs), *(f"{count(x)} (**{x / theirs:.0f}×**)" for x in ours)])
-    return markdown(["steps/s on 1 core", "tuned PPO", "`gres-plus`, preset", "`gres-plus`, no preset"], rows)
 
 
 @section
@@ -224,6 +215,7 @@ def scaling() -> str:
         times, resident = [], []
         for more_steps, more_members in ((1, 1), (10, 1), (10, 10)):
             settings = UNSCORED | {"population": population * more_members}
+            settings |= {"replay_ratio": 0} if algo == "gres-plus" else {}
             times.append(
                 run(
                     algo, "Pendulum-v1", steps=steps * more_steps, settings=settings, preset=False, workers=1
@@ -285,13 +277,4 @@ def messages() -> str:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("sections", nargs="*", choices=[[], *SECTIONS], metavar="SECTION", help=", ".join(SECTIONS))
-    parser.add_argument("--write", action="store_true")
-    arguments = parser.parse_args()
-    print(hardware())
-    for name in arguments.sections or SECTIONS:
-        table = SECTIONS[name]()
-        print(f"\n## {name}\n\n{table}", flush=True)
-        if arguments.write:
-            replace_section(Path(__file__).parents[1] / "docs" / "performance.md", name, table)
+    run_sections(SECTIONS, "performance.md", __doc__)
