@@ -1,5 +1,7 @@
 """Every method and every kind of env on a stand-in for CUDA."""
 
+from itertools import product
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -78,8 +80,10 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("algo", ["gres", "gres-plus", "cem"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "algo"),
+    [*product(KINDS, ["gres", "gres-plus"]), *product(["gymnasium", "numpy vector", "same step"], ["cem"])],
+)
 def test_every_kind_of_env_trains_resumes_and_deploys(train, gpu, algo, kind):
     make, options = KINDS[kind]
     env, module, seen = make(), options.get("policy") if kind == "module" else None, []

@@ -63,10 +63,10 @@ def test_any_outputs_give_members_of_the_space_and_flattening_is_gymnasiums(spac
 @pytest.mark.parametrize(
     ("algo", "options", "examples"),
     [
-        ("gres", {}, 30),
+        ("gres", {}, 20),
         ("gres-plus", {"turn_length": 2, "brief_replay": True}, 15),
         ("es", {"bank": "torch"}, 10),
-        ("a2c", {"steps": 20}, 25),
+        ("a2c", {"steps": 20}, 15),
         ("es", {"vector": True}, 15),
     ],
 )

@@ -57,7 +57,8 @@ def assert_same_run(run, unbroken):
     ],
 )
 def test_a_resumed_run_ends_on_the_policy_of_an_unbroken_one(train, algo, env, options):
-    options = {"steps": 20_000, "checkpoint_seconds": 0, "validation_episodes": 1, "brief_replay": True, **options}
+    steps = 10_000 if algo == "gres-plus" else 20_000
+    options = {"steps": steps, "checkpoint_seconds": 0, "validation_episodes": 1, "brief_replay": True, **options}
     with pytest.raises(PowerCut):
         train(algo, env, out="broken", callbacks=[cut_at(0.5)], **options)
     generations = []

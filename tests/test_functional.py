@@ -1,6 +1,8 @@
 import importlib
 import math
+import os
 import random
+import subprocess
 import sys
 import time
 from dataclasses import dataclass, replace
@@ -482,3 +484,18 @@ def test_an_edit_always_counts(monkeypatch):
     Path("edited.py").write_text(EDITED.format(3, 6, 9))
     with pytest.raises(GresError, match="edited after helper was imported"):
         Dynamics(env)
+
+
+def test_numpy_is_a_library_wherever_it_is_installed():
+    elsewhere = Path("elsewhere").absolute()
+    elsewhere.mkdir()
+    (elsewhere / "numpy").symlink_to(np.__path__[0])
+    (elsewhere / "numpy.libs").symlink_to(np.__path__[0] + ".libs")
+    Path("rolling.py").write_text(
+        "import numpy\n"
+        + EDITED.format(1, 1, "numpy.roll(numpy.array([x, 2.0]), 1)[0]")
+        + "print(numpy.__path__[0], gres_gym.train('es', Edited, steps=64, settings={'episode_cap': 2}).backend)"
+    )
+    paths = os.pathsep.join([str(elsewhere), os.environ["PYTHONPATH"]])
+    printed = subprocess.check_output([sys.executable, "rolling.py"], env=os.environ | {"PYTHONPATH": paths}, text=True)
+    assert printed.split() == [str(elsewhere / "numpy"), "compiled"]

@@ -59,8 +59,10 @@ class EvolutionLearner(Stateful):
             self._collector.collect(self.method.plan(), self._scaling(), 0)
             # Our matrices are small, so threads would only fight the workers for their cores. torch is loaded by now.
             stack.enter_context(threadpool_limits(1))
-            plays_elsewhere = placement.trains_in_pool and pool.size > 1
-            self._thread = stack.enter_context(ThreadPoolExecutor(1)) if plays_elsewhere else None
+            thread = ThreadPoolExecutor(
+                1, initializer=threadpool_limits, initargs=(1,)
+            )  # OpenMP's limit is per thread.
+            self._thread = stack.enter_context(thread) if placement.trains_in_pool and pool.size > 1 else None
             self._stack = stack.pop_all()
 
     def advance(self, steps_left: int, seconds_left: float, before_cut: Callable[[], None]) -> Episodes | None:

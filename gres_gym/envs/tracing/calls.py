@@ -5,6 +5,8 @@ import dataclasses
 import enum
 import functools
 import math
+import os
+import site
 import sysconfig
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +21,8 @@ from gres_gym.envs.tracing.structures import array_of, filled, flattened, is_tra
 from gres_gym.envs.tracing.values import UntraceableError, Value
 
 _INSTALLED = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "platstdlib", "purelib", "platlib"))
+# pip may also install for one user, and NumPy may come from the system or from PYTHONPATH.
+_INSTALLED += (*site.getsitepackages(), site.getusersitepackages(), np.__path__[0] + os.sep)
 # They only pass their arguments on, so it is all one whether those are traced.
 _STRUCTURAL = {len, range, zip, enumerate, reversed, list, tuple, dict, slice, sum, getattr, hasattr, copy.copy}
 _STRUCTURAL |= {dataclasses.replace, dataclasses.astuple, functools.reduce, functional.takes_params}
