@@ -105,9 +105,9 @@ class Selector(Stateful):
 
     def evaluate(self, policy: Policy, steps: int, seconds: float, validates: bool) -> float:
         """The policy's mean return on the validation episodes."""
-        if validates and self._best_return is None:
-            self._best_return = mean_and_error(self._validate(self._best_policy(policy), may_add=True)[0])[0]
         returns, cost = self._validate(policy, may_add=validates)
+        if validates and self._best_return is None:  # Second, so that a resume does not change the first one's cost.
+            self._best_return = mean_and_error(self._validate(self._best_policy(policy), may_add=True)[0])[0]
         mean, error = mean_and_error(returns)
         if validates:
             self.validation_steps += cost
