@@ -207,7 +207,7 @@ def median_return(outcomes: Sequence[Outcome]) -> str:
 
 
 def median_seconds(outcomes: Sequence[Outcome]) -> str:
-    return f"{statistics.median(outcome.seconds for outcome in outcomes):.3g}" if outcomes else ""
+    return f"{statistics.median(outcome.seconds for outcome in outcomes):,.1f}" if outcomes else ""
 
 
 def steps_cell(outcomes: Sequence[Outcome]) -> str:
@@ -260,7 +260,7 @@ def returns(bench: Bench) -> str:
         if steps < 1_000_000:
             options["settings"] = _scoring(env) | {"replay_ratio": 0}
             real = bench.outcomes("budget, no replay", "gres-plus", env, 1, **options)
-        rows.append([env, count(steps), median_return(whole), median_seconds(whole), median_return(real)])
+        rows.append([env, count(steps), median_return(whole), median_seconds(whole), median_return(real) if real else ""])
     return markdown(["task", "steps", "return (seeds)", "seconds", "with `replay_ratio=0`"], rows)
 
 

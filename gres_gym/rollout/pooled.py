@@ -17,7 +17,7 @@ from gres_gym.state import State
 TRAINING_LANES, EVALUATION_LANES = 64, 16
 TORCH_BATCH, NUMBA_BATCH = 8, 32
 _MOST_BALANCED = 2048  # Among more groups, the lengths even out by themselves.
-_LEAST_STEP_TO_BALANCE = 35e-6  # Balancing takes narrow batches, whose fixed costs would outweigh a cheaper step.
+_LEAST_STEP_TO_BALANCE = 70e-6  # Balancing takes narrow batches, whose fixed costs would outweigh a cheaper step.
 _BATCH_STEP_SECONDS = 0.1  # The clock is read between a batch's steps, so a slow env gets narrow batches.
 
 
