@@ -260,7 +260,9 @@ def returns(bench: Bench) -> str:
         if steps < 1_000_000:
             options["settings"] = _scoring(env) | {"replay_ratio": 0}
             real = bench.outcomes("budget, no replay", "gres-plus", env, 1, **options)
-        rows.append([env, count(steps), median_return(whole), median_seconds(whole), median_return(real) if real else ""])
+        rows.append(
+            [env, count(steps), median_return(whole), median_seconds(whole), median_return(real) if real else ""]
+        )
     return markdown(["task", "steps", "return (seeds)", "seconds", "with `replay_ratio=0`"], rows)
 
 
