@@ -45,10 +45,10 @@ def test_gres_plus_hands_back_the_running_mean_of_its_parents(train):
     def note(now):
         seen.append((now.policy.__self__.method.parent.copy(), now.policy().parameters))
 
-    train("gres-plus", "CartPole-v1", steps=3000, decay_steps=10**7, averaging=0.75, callbacks=[note])
+    train("gres-plus", "CartPole-v1", steps=3000, decay_steps=10**7, callbacks=[note])
     (_, before), (parent, after) = seen[-2:]
     assert abs(parent - before).max() > 0.01
-    np.testing.assert_allclose(after, 0.75 * before + 0.25 * parent, atol=1e-5)
+    np.testing.assert_allclose(after, 0.7 * before + 0.3 * parent, atol=1e-5)
 
 
 def test_a_run_holds_to_the_normaliser_of_the_policy_that_it_starts_from(train):

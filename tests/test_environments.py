@@ -219,7 +219,7 @@ def test_a_recurrent_policy_learns_what_needs_memory(train, algo):
     ("algo", "options"),
     [
         ("es", {"steps": 8000}),
-        ("gres-plus", {"steps": 20_000, "turn_length": 2}),
+        ("gres-plus", {"steps": 20_000, "turn_length": 2, "policy": "cnn"}),
         ("a2c", {"steps": 3000, "n_envs": 4}),
     ],
 )

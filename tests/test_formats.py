@@ -62,6 +62,15 @@ def test_a_format_1_run_keeps_its_kwargs_its_wrapper_and_its_search_state(train)
     np.testing.assert_allclose(*seen, atol=1e-4)
 
 
+def test_training_on_says_which_stored_settings_no_longer_apply(caplog):
+    folder = copy("format-1/gres-plus")
+    evaluate(folder, episodes=1)
+    assert (caplog.text, RunFolder(folder).manifest()["request"]["settings"]["averaging"]) == ("", 0.5)
+    resume(folder, steps=resume(folder).steps + 1000)
+    assert "averaging=0.5" in caplog.text
+    assert "damping" not in caplog.text  # It had the value that it has today.
+
+
 def test_a_format_1_comparison_is_finished_under_the_new_names():
     found = resume_comparison(copy("format-1-more/comparison"), cores=1)
     assert [row.name for row in found.rows] == ["es", "gres-plus"]

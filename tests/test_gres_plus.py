@@ -125,13 +125,11 @@ def test_remembered_terminations_get_the_present_refund():
     np.testing.assert_allclose(scorer.critic.values(standardised), [6.4, 6], atol=0.05)
 
 
-@pytest.mark.parametrize(("foresight_steps", "horizon"), [(1, 1000), (128, 1000), (256, 100), (10**9, 10)])
-def test_the_horizon_grows_geometrically_from_ten_steps(rng, foresight_steps, horizon):
-    # With a reward of 1 for ever, the value is the horizon. One round is 128 steps.
-    settings = GresPlusSettings(population=16, group_size=4, gamma=0.999, foresight_steps=foresight_steps)
+def test_a_reward_for_ever_is_worth_the_horizon(rng):
+    settings = GresPlusSettings(population=16, group_size=4, gamma=0.999)
     scorer, seen, never = Advantages(settings, 1, 0, CPU), np.zeros((4, 32, 1), np.float32), np.zeros((4, 32), bool)
     scorer.score(steps_of(seen, seen, seen[..., :0], np.ones((4, 32)), never, never, ~never), 3.0, 0.0, 0.0, rng)
-    assert scorer.critic.values(np.float32([[0, 0, 1]])) == pytest.approx(horizon, rel=1e-3)
+    assert scorer.critic.values(np.float32([[0, 0, 1]])) == pytest.approx(1000, rel=1e-3)
 
 
 def test_flat_rewards_earn_no_credit():
@@ -141,7 +139,7 @@ def test_flat_rewards_earn_no_credit():
 @pytest.mark.parametrize("features", [3, 3000])
 def test_advantages_follow_the_luck_and_not_what_the_state_foretold(rng, features):
     """A state's first features foretell most of its reward. Only the rest is the step's own doing."""
-    settings = GresPlusSettings(population=64, group_size=4, gamma=0.0, critic_effort=8)
+    settings = GresPlusSettings(population=64, group_size=4, gamma=0.0)
     scorer, never, mix = (
         Advantages(settings, features, 0, CPU),
         np.zeros((16, 32), bool),

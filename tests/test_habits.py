@@ -168,7 +168,7 @@ def test_a_width_with_a_thousands_comma_is_not_read_as_layers(train, hidden):
 
 @pytest.mark.parametrize(
     ("algo", "setting"),
-    [("gres-plus", x) for x in ("critic_memory", "critic_width", "turn_length", "eval_episodes", "validation_episodes")]
+    [("gres-plus", x) for x in ("critic_width", "turn_length", "eval_episodes", "validation_episodes")]
     + [("es", "episodes"), ("guided-es", "subspace")],
 )
 def test_every_size_setting_counts_in_the_memory_check(train, algo, setting):

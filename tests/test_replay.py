@@ -10,10 +10,11 @@ from toys import AnySpaces, Masked
 
 from gres_gym import resume
 from gres_gym.algorithms.base import Problem
-from gres_gym.algorithms.gres_plus.action_critic import ActionCritic, Preconditioner
+from gres_gym.algorithms.gres_plus.action_critic import ActionCritic, Preconditioner, Sizes
 from gres_gym.algorithms.gres_plus.action_layout import ActionLayout
 from gres_gym.algorithms.gres_plus.experience import MOST_BYTES, Experience, Rows, rows_of
-from gres_gym.algorithms.gres_plus.handover import DROPPED, KEPT, WARMING, Handover
+from gres_gym.algorithms.gres_plus.forecast import Changes
+from gres_gym.algorithms.gres_plus.handover import DROPPED, KEPT, ON_TRIAL, WARMING, Handover
 from gres_gym.algorithms.gres_plus.method import GresPlus, GresPlusSettings
 from gres_gym.algorithms.gres_plus.projection import with_ones
 from gres_gym.algorithms.gres_plus.replayed_turns import ReplayedTurns, member_slopes
@@ -97,7 +98,8 @@ def test_a_preconditioned_step_points_at_the_least_squares_fit(rng):
 
 
 def test_the_critics_slopes_match_finite_differences(rng):
-    critic, inputs, readout = ActionCritic((4, 16, 3), 2, rng, CPU), rng.normal(size=(9, 4)), rng.normal(size=(9, 3))
+    critic = ActionCritic(Sizes(4, 16, 3, 2), rng, CPU)
+    inputs, readout = rng.normal(size=(9, 4)), rng.normal(size=(9, 3))
     critic.target[2] = rng.normal(size=(2, 16, 3))
     change = critic.outputs(inputs + np.array([0, 0, 1e-6, 0]))[1] - critic.outputs(inputs)[1]
     slopes = critic.slopes(inputs, readout, slice(2, 3), network=1)
@@ -106,7 +108,7 @@ def test_the_critics_slopes_match_finite_differences(rng):
 
 @pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e-12, 0), (1e20, 0), (1, 1000)])
 def test_the_critic_fits_a_curve_in_any_units(rng, scale, offset):
-    critic, readout = ActionCritic((3, 32, 1), 2, rng, CPU), np.ones((256, 1), np.float32)
+    critic, readout = ActionCritic(Sizes(3, 32, 1, 2), rng, CPU), np.ones((256, 1), np.float32)
     for update in range(200):
         inputs = with_ones(rng.normal(size=(256, 2)).astype(np.float32))
         curve = np.sin(2 * inputs[:, 0]) * inputs[:, 1]
@@ -114,6 +116,28 @@ def test_the_critic_fits_a_curve_in_any_units(rng, scale, offset):
             critic.observe(inputs, is_first=not update)
         critic.fit(inputs, readout, scale * curve + offset, pace=1)
     assert np.mean(((critic.outputs(inputs)[..., 0] - offset) / scale - curve) ** 2) < 0.1 * curve.var()
+
+
+def test_a_forecast_teaches_the_hidden_layers_what_the_values_do_not(rng):
+    critic, readout = ActionCritic(Sizes(21, 16, 1, 1, forecasts=1), rng, CPU), np.ones((256, 1), np.float32)
+    for update in range(300):
+        inputs = with_ones(rng.normal(size=(256, 20)).astype(np.float32))
+        outcomes = inputs[:, 1:2] * inputs[:, 2:3]
+        if update % 16 == 0:
+            critic.observe(inputs, is_first=not update)
+        critic.fit(inputs, readout, inputs[:, 0], 1, outcomes)
+    critic.target[2] = critic.forecast
+    assert np.corrcoef(critic.outputs(inputs).ravel(), outcomes.ravel())[0, 1] > 0.8
+
+
+def test_changes_count_alike_in_any_size_unless_they_come_in_spikes(rng):
+    starts, moves = rng.normal(size=(2, 2000, 3)).astype(np.float32)
+    starts[:, 2] *= 10 * (rng.random(2000) < 0.01)
+    moves *= np.float32([3, 0.5, 1])
+    changes = Changes(3, rng, CPU)
+    changes.observe(starts, starts + moves, is_first=True)
+    forces = [changes.between(starts, starts + moves * only).std() for only in np.eye(3, dtype=np.float32)]
+    assert forces == pytest.approx([0.5**0.5, 0.5**0.5, 0], abs=0.15)
 
 
 def test_members_find_the_gradient_without_a_backward_pass(rng):
@@ -127,8 +151,9 @@ def test_members_find_the_gradient_without_a_backward_pass(rng):
     np.testing.assert_allclose(estimate / (20_000 * 0.01**2), expected, atol=0.05)
 
 
-def test_tensors_take_the_same_steps_as_arrays(rng):
-    architecture = Architecture(spaces.Box(-1, 1, (3,)), MIXED, hidden=(8,))
+@pytest.mark.parametrize("features", [3, 40])
+def test_tensors_take_the_same_steps_as_arrays(rng, features):
+    architecture = Architecture(spaces.Box(-1, 1, (features,)), MIXED, hidden=(8,))
     record, first = Transitions.blank(architecture, 8, 32), architecture.network.initial(rng)
     for values in (record.observations, record.next_observations, record.rewards):
         values[:] = rng.normal(size=values.shape)
@@ -138,7 +163,7 @@ def test_tensors_take_the_same_steps_as_arrays(rng):
         replay = ReplayedTurns(settings, architecture, 0, parent)
         replay.handover.stage, replay.updates = KEPT, 32
         replay.remember(record.to(device), 256)
-        parents.append(np.asarray(replay.improve(parent, Scaling.identity(3), 556, np.random.default_rng(1))))
+        parents.append(np.asarray(replay.improve(parent, Scaling.identity(features), 556, np.random.default_rng(1))))
     assert abs(parents[0] - first).max() > 0.05
     np.testing.assert_allclose(*parents, atol=5e-3)
 
@@ -156,11 +181,31 @@ def test_replay_stays_only_if_it_passes_its_trial(first, real, replayed, verdict
 
 
 @pytest.mark.parametrize(
-    ("budget", "features", "start"), [(10_000, 4, 3000), (10_000, 320, 3000), (10**7, 4, 150_000), (10**7, 320, 15_000)]
+    ("budget", "size", "start"),
+    [(10_000, 4, 3000), (10_000, 320, 3000), (10**7, 4, 150_000), (10**7, 320, 15_000), (10**7, 10**5, 10_000)],
 )
-def test_replay_starts_sooner_on_a_small_budget_or_many_features(budget, features, start):
-    assert Handover(None, budget, features).start == start
-    assert Handover(77, budget, features).start == 77
+def test_replay_starts_sooner_on_a_small_budget_or_a_large_task(budget, size, start):
+    assert Handover(None, budget, size).start == start
+    assert Handover(77, budget, size).start == 77
+
+
+@pytest.mark.parametrize("size", [4, 840])
+def test_an_earlier_start_makes_a_longer_trial(size):
+    handover = Handover(None, 10**6, size)
+    for steps in range(1000, 266_000, 1000):
+        handover.note(steps, [])
+    assert handover.stage == ON_TRIAL
+    handover.note(266_000, [])
+    assert handover.stage == KEPT
+
+
+def test_members_that_cannot_tell_states_apart_still_vary_their_choices(train):
+    """Otherwise a group would repeat its members' favourites in one cycle, and miss a reward that chance finds."""
+    seen, env = [], AnySpaces(spaces.Discrete(1), spaces.Discrete(7))
+    options = {"steps": 1100, "decay_steps": 10**5, "replay_start": 1, "brief_replay": True, "workers": 1}
+    train("gres-plus", env, callbacks=[lambda now: seen.append(now.policy.__self__.method.replay)], **options)
+    choices = seen[-1].experience.state()["taken"][-512:].argmax(axis=1).reshape(8, 8, 8)
+    assert np.mean(choices[:, 1:] != choices[:, :-1]) > 0.3
 
 
 @pytest.mark.parametrize(("first", "stage"), [(20, DROPPED), (500, WARMING)])

@@ -1,15 +1,16 @@
 """What every evolution method shares: ask and tell, noise, and the way from a trajectory to fitness."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from gymnasium import Space
 
 from gres_gym.algorithms.arithmetic import centred_ranks, made_finite, orthogonalised
 from gres_gym.algorithms.settings import EpisodeSettings
 from gres_gym.arrays import Array, like, namespace, to_numpy
 from gres_gym.errors import UsageError
-from gres_gym.policy.architecture import Architecture
+from gres_gym.policy.architecture import Architecture, cnn_or_mlp
 from gres_gym.policy.network import MLP
 from gres_gym.policy.normaliser import Scaling
 from gres_gym.population.low_rank import LowRank
@@ -73,6 +74,16 @@ class Method(Stateful):
 
     def diagnostics(self) -> dict[str, float]:
         """Numbers that help to explain a run. They go into its metrics."""
+        return {}
+
+    @classmethod
+    def usual_policy(cls, space: Space, first_observations: Sequence[Any]) -> str:
+        """The kind that `policy=auto` stands for."""
+        return cnn_or_mlp(space)
+
+    @classmethod
+    def defaults_for(cls, observation_space: Space, action_space: Space) -> dict[str, Any]:
+        """Settings that suit these spaces, for when there is no preset."""
         return {}
 
     @classmethod

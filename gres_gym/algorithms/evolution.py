@@ -43,7 +43,7 @@ class EvolutionLearner(Stateful):
         self._device = placement.device if method.runs_on_tensors and is_on_device else None
         first = init.parameters if init else architecture.network.initial(np.random.default_rng([job.seed, 1, 1]))
         self.method = self._new_method(first)
-        self.normaliser = Normaliser(architecture.observations, self.method.parent)
+        self.normaliser = Normaliser(architecture.observations, self.method.parent, job.task.traits.first_observations)
         self._fixed_scaling = init.scaling if init else Scaling.identity(architecture.observations.size)
         # A policy that was trained on raw observations would be thrown off by a normaliser.
         self._normalises = job.settings.normalise and (not init or init.scaling.is_standardising)
@@ -59,9 +59,8 @@ class EvolutionLearner(Stateful):
             self._collector.collect(self.method.plan(), self._scaling(), 0)
             # Our matrices are small, so threads would only fight the workers for their cores. torch is loaded by now.
             stack.enter_context(threadpool_limits(1))
-            thread = ThreadPoolExecutor(
-                1, initializer=threadpool_limits, initargs=(1,)
-            )  # OpenMP's limit is per thread.
+            # OpenMP's limit is per thread.
+            thread = ThreadPoolExecutor(1, initializer=threadpool_limits, initargs=(1,))
             self._thread = stack.enter_context(thread) if placement.trains_in_pool and pool.size > 1 else None
             self._stack = stack.pop_all()
 
@@ -156,8 +155,11 @@ class Evolution:
     def squash(self, values: Mapping[str, Any]) -> float:
         return 0.0
 
+    def usual_policy(self, task: Task) -> str:
+        return self.method.usual_policy(task.observation_space, task.traits.first_observations)
+
     def defaults_for(self, task: Task) -> dict[str, Any]:
-        return {}
+        return self.method.defaults_for(task.observation_space, task.action_space)
 
     def least_default_steps(self, task: Task, settings: Any) -> int:
         """A wide vector env makes every generation long, and a run still needs enough of them."""

@@ -60,6 +60,9 @@ class Algorithm(Protocol):
     def squash(self, values: Mapping[str, Any]) -> float:
         """With these settings, the share of the action range that its policy's tanh may reach; 0 if it only clips."""
 
+    def usual_policy(self, task: Task) -> str:
+        """The kind that `policy=auto` stands for on this env."""
+
     def defaults_for(self, task: Task) -> dict[str, Any]:
         """Settings that suit this env, for when there is no preset."""
 

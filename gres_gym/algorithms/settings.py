@@ -71,7 +71,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True)
 
     policy: Annotated[Any, _name_or_code("policy", KINDS), _LABEL] = "auto"
-    """mlp, linear, recurrent, toeplitz, cnn or your own module:Class. auto is cnn for images, else mlp."""
+    """mlp, linear, recurrent, toeplitz, pooled, cnn or your module:Class. auto is mlp, except for pictures."""
     hidden: Widths = (32, 32)
     """The widths of the hidden layers."""
     activation: Literal["tanh", "relu"] = "tanh"

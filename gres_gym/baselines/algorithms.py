@@ -14,7 +14,7 @@ from gres_gym.baselines.settings import A2CSettings, DQNSettings, PPOSettings, S
 from gres_gym.envs.task import Task
 from gres_gym.errors import UsageError
 from gres_gym.memory import check_memory
-from gres_gym.policy.architecture import Architecture
+from gres_gym.policy.architecture import Architecture, cnn_or_mlp
 from gres_gym.rollout.placement import Placement, Resources, choose_device
 from gres_gym.rollout.workers import WorkerPool
 
@@ -27,7 +27,7 @@ _LEAST_ENV_BYTES = 10_000
 
 
 def _usual_architecture(task: Task) -> Architecture:
-    return Architecture(task.observation_space, task.action_space, "auto", hidden=())
+    return Architecture(task.observation_space, task.action_space, cnn_or_mlp(task.observation_space), hidden=())
 
 
 def _step_bytes(architecture: Architecture, normalise: bool) -> int:
@@ -48,6 +48,9 @@ class Baseline:
 
     def squash(self, values: Mapping[str, Any]) -> float:
         return 0.0
+
+    def usual_policy(self, task: Task) -> str:
+        return cnn_or_mlp(task.observation_space)
 
     def defaults_for(self, task: Task) -> dict[str, Any]:
         """Evolution standardises observations, so a baseline without that would be no fair match."""

@@ -13,11 +13,15 @@ from gres_gym.spaces.actions import ActionCodec
 from gres_gym.spaces.observations import ObservationCodec
 from gres_gym.spaces.structure import alike
 
-KINDS = ("auto", "mlp", "linear", "recurrent", "toeplitz", "cnn")
+KINDS = ("auto", "mlp", "linear", "recurrent", "toeplitz", "pooled", "cnn")
 
 
-def _is_picture(space: Space) -> bool:
+def _can_be_convolved(space: Space) -> bool:
     return isinstance(space, spaces.Box) and len(space.shape) in (2, 3)
+
+
+def cnn_or_mlp(space: Space) -> str:
+    return "cnn" if _can_be_convolved(space) and space.dtype == np.uint8 and spaces.flatdim(space) >= 256 else "mlp"
 
 
 class Architecture:
@@ -32,12 +36,12 @@ class Architecture:
         squash: float = 0.0,
         origin: np.ndarray | None = None,
     ) -> None:
-        """`policy` is one of KINDS, a torch module, or a function (observation space, outputs) → module."""
-        self.observations, self.actions = ObservationCodec(observation_space, origin), ActionCodec(action_space, squash)
-        if policy == "auto":
-            is_image = _is_picture(observation_space) and observation_space.dtype == np.uint8
-            policy = "cnn" if is_image and self.observations.size >= 256 else "mlp"
-        if policy == "cnn" and not _is_picture(observation_space):
+        """`policy` is one of KINDS but auto, a torch module, or a function (observation space, outputs) → module."""
+        self.observations = ObservationCodec(observation_space, origin, pools=policy == "pooled")
+        self.actions = ActionCodec(action_space, squash)
+        if policy == "pooled" and not self.observations.blocks:
+            raise UsageError(f"policy=pooled needs a uint8 picture, and {observation_space} has none; use policy=mlp")
+        if policy == "cnn" and not _can_be_convolved(observation_space):
             raise UsageError(f"policy=cnn needs a Box of 2 or 3 dimensions, not {observation_space}; use policy=mlp")
         if policy == "recurrent" and not hidden:
             raise UsageError("policy=recurrent needs a hidden layer; give one, such as hidden=32")

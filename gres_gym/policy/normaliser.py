@@ -1,6 +1,7 @@
 """The running standardisation of observations."""
 
-from typing import ClassVar, NamedTuple
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -46,9 +47,9 @@ class Normaliser(Stateful):
 
     checkpoint_keys: ClassVar = {"count": "count", "sums": "sums"}
 
-    def __init__(self, codec: ObservationCodec, reference: Array) -> None:
+    def __init__(self, codec: ObservationCodec, reference: Array, first_observations: Sequence[Any] = ()) -> None:
         """Its arrays live where `reference` does."""
-        self._least_variance = like(reference, codec.least_deviation() ** 2)
+        self._least_variance = like(reference, codec.least_deviation(first_observations) ** 2)
         self.count, self._limit = 0.0, _CLIP
         self.sums = like(reference, np.zeros((2, codec.size)))
 

@@ -45,12 +45,12 @@ def _names(stem: str, leaves: list[Any]) -> list[str]:
 def _sample_inputs(policy: Policy) -> dict[str, np.ndarray]:
     """Observations like those of training, so that the check is not decided by clipping."""
     codec, rng, count = policy.architecture.observations, np.random.default_rng(0), _CHECKED_OBSERVATIONS
-    inputs, first = {}, 0
-    for name, (_, leaf) in zip(_names("observation", codec.leaves), codec.leaves, strict=True):
-        own, first = slice(first, first + spaces.flatdim(leaf)), first + spaces.flatdim(leaf)
-        if isinstance(leaf, spaces.Box):
-            centre = codec.origin[own] + policy.scaling.mean[own]
-            values = rng.normal(centre, 1 / policy.scaling.scale[own], (count, own.stop - own.start))
+    inputs, raw, first = {}, 0, 0
+    for name, (path, leaf), size in zip(_names("observation", codec.leaves), codec.leaves, codec.sizes, strict=True):
+        own, origin = slice(first, first + size), codec.origin[raw : raw + spaces.flatdim(leaf)]
+        first, raw = first + size, raw + len(origin)
+        if isinstance(leaf, spaces.Box) and path not in codec.blocks:
+            values = rng.normal(origin + policy.scaling.mean[own], 1 / policy.scaling.scale[own], (count, size))
             inputs[name] = values.reshape(count, *leaf.shape).clip(leaf.low, leaf.high).astype(leaf.dtype)
         else:
             (leaf := copy.deepcopy(leaf)).seed(0)

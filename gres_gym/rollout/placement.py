@@ -73,7 +73,10 @@ def place(resources: Resources, task: Task, architecture: Architecture, settings
     if task.lanes and (backend in ("compiled", "ray") or (resources.workers or 1) > 1):
         kind = "a vector env" if task.vector else "an env that exists as one instance only"
         raise UsageError(f"{kind} stays in this process; leave backend and workers unset")
-    functional = compilable_env(task) if backend in ("auto", "compiled") else None
+    if backend == "compiled" and architecture.observations.blocks:
+        raise UsageError("a compiled env cannot pool its pictures; use policy=mlp, or backend=auto")
+    may_compile = backend in ("auto", "compiled") and not architecture.observations.blocks
+    functional = compilable_env(task) if may_compile else None
     if backend == "compiled" and not functional:
         raise UsageError(
             f"{task.name} as given has no compiled version: that takes a FunctionalEnv or a classic control id, "

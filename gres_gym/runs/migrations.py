@@ -1,6 +1,7 @@
 """Bringing what older releases stored up to today's format, as it is read. No other module knows of old formats."""
 
 import ast
+import logging
 import math
 import re
 from collections.abc import Callable
@@ -16,7 +17,22 @@ Data = dict[str, Any]
 
 _RENAMED_SETTINGS = {"discount": "gamma", "trace_decay": "gae_lambda"}
 # gres-plus adapted these to the env whatever they were. Today it adapts those that are unset.
-_ADAPTED_DEFAULTS = {"gamma": 0.997, "gae_lambda": 0.82, "critic_memory": 3000}
+_ADAPTED_DEFAULTS = {"gamma": 0.997, "gae_lambda": 0.82}
+# What gres-plus no longer lets one set, with the default that each had. Stored requests keep them, as a record.
+_RETIRED_SETTINGS = {
+    "averaging": 0.7,
+    "boldness": 0.9,
+    "critic_effort": 3.0,
+    "critic_memory": 3000,
+    "damping": 0.2,
+    "drift_steps": 200,
+    "early_noise": 1.0,
+    "foresight_steps": 1,
+    "hidden_scale": 0.5,
+    "late_noise": 0.5,
+    "noise_cost": 0.12,
+    "sigma_decay": 0.5,
+}
 
 
 def migrated_journal_entry(algo: str, entry: Data) -> Data:
@@ -34,10 +50,16 @@ def migrated_settings(algo: str | None, settings: Data) -> Data:
     if algo != "gres-plus":
         return settings
     settings = _renamed_settings(settings)
-    round_steps = settings.get("population", 0) * settings.get("turn_length", 0)
-    if settings.get("critic_memory", math.inf) < round_steps:
-        settings["critic_memory"] = None
     return settings | {name: None for name, usual in _ADAPTED_DEFAULTS.items() if settings.get(name) == usual}
+
+
+def without_retired(algo: str | None, settings: Data, to_train: bool = True) -> Data:
+    """Stored settings as today's method takes them. Whoever trains on is told what no longer applies."""
+    retired = _RETIRED_SETTINGS if algo == "gres-plus" else {}
+    lost = [f"{name}={settings[name]}" for name, usual in retired.items() if settings.get(name) not in (usual, None)]
+    if lost and to_train:
+        logging.getLogger("gres_gym").warning("gres-plus no longer has %s, so it trains without", ", ".join(lost))
+    return {name: value for name, value in settings.items() if name not in retired}
 
 
 def is_format_1_config(values: Data) -> bool:

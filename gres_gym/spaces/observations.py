@@ -8,9 +8,12 @@ from gymnasium import Space, spaces
 
 from gres_gym.arrays import Array, like, namespace, to_numpy
 from gres_gym.errors import UsageError
+from gres_gym.spaces.pictures import Blocks, holds_brightness, is_picture
 from gres_gym.spaces.structure import choices, element_count, leaves, nest, pick
 
 _FLOAT32_HEADROOM = 4096  # A feature this many times its own changes keeps only 12 bits of them in float32.
+_MOST_BLOCKS = 480
+"""What pooling leaves of an observation's pictures. Whitening a layer costs the cube of its inputs."""
 
 
 def _is_categorical(leaf: Any) -> bool:
@@ -20,15 +23,20 @@ def _is_categorical(leaf: Any) -> bool:
 class ObservationCodec:
     """Flattens batches of observations, in the layout of `gymnasium.spaces.flatten`."""
 
-    def __init__(self, space: Space, origin: np.ndarray | None = None) -> None:
+    def __init__(self, space: Space, origin: np.ndarray | None = None, pools: bool = False) -> None:
+        """If it `pools`, the means of a picture's blocks stand in for its pixels."""
         self.space = space
         self.leaves = leaves(space, role="observation")
-        self.size = spaces.flatdim(space)
-        if not self.size:
+        if not spaces.flatdim(space):
             raise UsageError(f"the observation space {space} is empty; give the policy something to see")
-        self.origin = np.zeros(self.size) if origin is None else origin
+        self.origin = np.zeros(spaces.flatdim(space)) if origin is None else origin
         """Subtracted in float64, so that a timestamp or the like keeps its small changes."""
         self._edges = np.cumsum([0, *(spaces.flatdim(leaf) for _, leaf in self.leaves)]).tolist()
+        pictures = {path: leaf.shape for path, leaf in self.leaves if pools and is_picture(leaf)}
+        self.blocks = {path: Blocks(shape, _MOST_BLOCKS // len(pictures)) for path, shape in pictures.items()}
+        self.sizes = [self.blocks[path].size if path in pictures else spaces.flatdim(x) for path, x in self.leaves]
+        """The features of each leaf."""
+        self.size = sum(self.sizes)
         self._has_origin = self.origin.any()
         self.is_plain = isinstance(space, spaces.Box) and len(space.shape) == 1 and not self._has_origin
         """Whether an observation needs nothing but the cast."""
@@ -63,7 +71,8 @@ class ObservationCodec:
                 values = xp.astype(values, xp.int64)[:, like(values, element)] == like(values, value)
             elif self.origin[start:stop].any():
                 values = xp.astype(values, xp.float64) - like(values, self.origin[start:stop])
-            parts.append(xp.astype(values, xp.float32))
+            values = xp.astype(values, xp.float32)
+            parts.append(self.blocks[path].means(values) if path in self.blocks else values)
         return xp.concat(parts, axis=1)
 
     def flatten(self, observation: Any) -> np.ndarray:
@@ -73,6 +82,8 @@ class ObservationCodec:
         return np.concatenate(flat, dtype=np.float64)
 
     def encode_one(self, observation: Any) -> np.ndarray:
+        if self.blocks:
+            return self.encode(nest(self.space, (np.asarray(pick(observation, path)) for path, _ in self.leaves)))[0]
         if isinstance(self.space, spaces.Box) and not self._has_origin:
             return np.asarray(observation, np.float32).reshape(-1)
         return (self.flatten(observation) - self.origin).astype(np.float32)
@@ -98,14 +109,21 @@ class ObservationCodec:
                     raise UsageError(f"the observation {part} is not in {leaf}; pass one of its values")
         return self.encode(nest(self.space, iter(parts))), is_single
 
-    def least_deviation(self) -> np.ndarray:
+    def has_pictures(self, observations: Sequence[Any]) -> bool:
+        """Whether it has pictures and no large grid of codes, as far as these observations show."""
+        large = [(path, leaf) for path, leaf in self.leaves if is_picture(leaf)]
+        return bool(large) and all(is_picture(leaf, [pick(x, path) for x in observations]) for path, leaf in large)
+
+    def least_deviation(self, observations: Sequence[Any]) -> np.ndarray:
         """A floor under each feature's standard deviation, so that a rare flag or pixel is not blown up."""
         floors = []
-        for _, leaf in self.leaves:
+        for path, leaf in self.leaves:
             if not isinstance(leaf, spaces.Box):
                 floors.append(0.1)
             elif np.issubdtype(leaf.dtype, np.floating):
                 floors.append(0.0)
+            elif holds_brightness(leaf, [pick(x, path) for x in observations]):
+                floors.append(25.0 / (self.blocks[path].side if path in self.blocks else 1))
             else:
-                floors.append(25.0 if leaf.dtype == np.uint8 and leaf.high.min() == 255 else 0.1)
-        return np.repeat(floors, np.diff(self._edges))
+                floors.append(0.1)
+        return np.repeat(floors, self.sizes)

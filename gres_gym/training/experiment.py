@@ -180,7 +180,8 @@ def _architecture(algorithm: Algorithm, values: dict[str, Any], task: Task, seed
     if common.normalise and not task.is_trusted:
         origin = ObservationCodec(task.observation_space).origin_for(task.traits.first_observations)
     spaces, squash = (task.observation_space, task.action_space), algorithm.squash(values)
-    asked = Architecture(*spaces, common.policy, common.hidden, common.activation, seed, squash, origin)
+    policy = algorithm.usual_policy(task) if common.policy == "auto" else common.policy
+    asked = Architecture(*spaces, policy, common.hidden, common.activation, seed, squash, origin)
     if init is None:
         return asked
     init.architecture.check_spaces(*spaces, task.name)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gres_gym.errors import UsageError
 from gres_gym.imports import fits_a_command
-from gres_gym.runs.migrations import is_format_1_config, migrated_settings
+from gres_gym.runs.migrations import is_format_1_config, migrated_settings, without_retired
 from gres_gym.runs.values import decoded, is_whole
 from gres_gym.training.request import Request, checked, label
 
@@ -37,7 +37,8 @@ def read_config(path: Path) -> Config:
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f'{path} is not TOML: {error}; write lines such as sigma = 0.3 or credit = "own"') from error
     if is_format_1_config(values):
-        values = {name: x for name, x in migrated_settings(values["algo"], values).items() if x is not None}
+        values = without_retired(values["algo"], migrated_settings(values["algo"], values))
+        values = {name: x for name, x in values.items() if x is not None}
     env_options = {name: values.pop(name) for name in KWARG_TABLES + WRAPPER_LISTS if name in values}
     for name, value in env_options.items():
         is_list = isinstance(value, list) and all(isinstance(text, str) for text in value)

@@ -9,6 +9,7 @@ from gres_gym.envs.naming import EnvSource, WrapperSource, is_safe_to_rebuild, w
 from gres_gym.errors import UsageError, unknown
 from gres_gym.imports import name_of, naming_hint
 from gres_gym.runs.hints import CODE_SETTINGS, Need, needs
+from gres_gym.runs.migrations import without_retired
 from gres_gym.runs.values import decoded, encoded, is_whole
 from gres_gym.training.request import Request, RunConfig, checked, label
 
@@ -72,7 +73,8 @@ def revived(request: dict[str, Any], given: Mapping[str, Any], to_train: bool) -
         is_code = name in CODE_SETTINGS and ":" in str(request["settings"].get(name))
         if not is_code and name not in _ADJUSTABLE:
             raise UsageError(f"{name} is fixed for this run; to change it, start another with --init")
-    merged: dict[str, Any] = {"settings": request["settings"] | dict(given.get("settings", {})), "train_wrappers": ()}
+    settings = without_retired(request["algo"], request["settings"], to_train) | dict(given.get("settings", {}))
+    merged: dict[str, Any] = {"settings": settings, "train_wrappers": ()}
     for name in _KWARGS:
         merged[name] = {key: decoded(x) for key, x in request[name].items() if is_whole(x)} | dict(given.get(name, {}))
     for name in _WRAPPERS if to_train else _WRAPPERS[:1]:

@@ -13,9 +13,12 @@ from gres_gym.state import Stateful
 
 _MOMENTUM = 0.8
 _COVARIANCE_DECAY = 0.7
-_DAMPING, _HEAD_DAMPING = 0.3, 0.02
-_HIDDEN_RATE, _HEAD_RATE = 0.05, 0.3
+_DAMPING, _HEAD_DAMPING = 1.0, 0.02
+_HIDDEN_RATE, _HEAD_RATE = 0.035, 0.3
 _TARGET_RATE = 0.4
+_FORECAST_RATE, _FORECAST_SHARE = 0.1, 0.5
+"""A forecast's errors pull on the hidden layers with this share of the value's force."""
+_WORST_MISS = 2.0
 
 
 def _total(values: Array) -> Array:
@@ -76,25 +79,44 @@ def _forward(weights: list[Array], inputs: Array) -> _Pass:
     return _Pass(lower, upper, shrink, upper @ weights[2] * shrink)
 
 
-def _backward(weights: list[Array], seen: _Pass, slopes: Array) -> tuple[Array, Array]:
-    """From slopes at the outputs to those before the lower and the upper ReLU."""
-    slopes, head = slopes * seen.shrink, weights[2].mT
+def _upper_slopes(head: Array, seen: _Pass, slopes: Array) -> Array:
+    """From slopes at the outputs of this head, which `seen` has, to those at the upper units."""
+    slopes, head = slopes * seen.shrink, head.mT
     upper = slopes @ head if head.shape[-2] > 1 else slopes * head
     upper -= seen.upper * (namespace(slopes).vecdot(slopes, seen.outputs)[..., None] * seen.shrink)
+    return upper
+
+
+def _backward(weights: list[Array], seen: _Pass, upper: Array) -> tuple[Array, Array]:
+    """From slopes at the upper units to those before the lower and the upper ReLU."""
     upper *= seen.upper > 0
     lower = upper @ weights[1].mT
     lower *= seen.lower > 0
     return lower, upper
 
 
+class Sizes(NamedTuple):
+    inputs: int
+    width: int
+    outputs: int
+    networks: int
+    forecasts: int = 0
+    """Numbers that it learns to foretell besides the value."""
+
+
 class ActionCritic(Stateful):
     """The last input is always 1. A row's value is its outputs times a `readout`, which picks out the choices made."""
 
-    checkpoint_keys: ClassVar = {"weights": "weights", "target": "target", "preconditioners": "preconditioners"}
+    checkpoint_keys: ClassVar = {
+        "weights": "weights",
+        "target": "target",
+        "preconditioners": "preconditioners",
+        "forecast": "forecast",
+    }
 
-    def __init__(self, sizes: tuple[int, int, int], networks: int, rng: np.random.Generator, reference: Array) -> None:
-        """`sizes` counts inputs, a hidden layer's units, and outputs. Its arrays live where `reference` does."""
-        inputs, width, outputs = sizes
+    def __init__(self, sizes: Sizes, rng: np.random.Generator, reference: Array) -> None:
+        """Its arrays live where `reference` does."""
+        inputs, width, outputs, networks, forecasts = self.sizes = sizes
         lower = rng.normal(0, inputs**-0.5, (networks, inputs, width))
         lower[:, -1] = rng.normal(0, 0.5, (networks, width))
         upper = rng.normal(0, (2 / width) ** 0.5, (networks, width, width))
@@ -103,10 +125,7 @@ class ActionCritic(Stateful):
         self.target = [layer + 0 for layer in self.weights]
         """A running mean of the weights. It answers every question, as it is the steadier of the two."""
         self.preconditioners = [*map(Preconditioner, self.weights[:2]), Preconditioner(self.weights[2], _HEAD_DAMPING)]
-
-    @property
-    def networks(self) -> int:
-        return len(self.weights[0])
+        self.forecast = like(reference, np.zeros((networks, width, forecasts), np.float32))
 
     def outputs(self, inputs: Array) -> Array:
         """Shape (networks, rows, outputs)."""
@@ -115,7 +134,8 @@ class ActionCritic(Stateful):
     def slopes(self, inputs: Array, readout: Array, columns: slice, network: int) -> Array:
         """Of one network's values, with respect to these columns of the inputs."""
         weights = [layer[network] for layer in self.target]
-        return _backward(weights, _forward(weights, inputs), readout)[0] @ weights[0][columns].mT
+        seen = _forward(weights, inputs)
+        return _backward(weights, seen, _upper_slopes(weights[2], seen, readout))[0] @ weights[0][columns].mT
 
     def observe(self, inputs: Array, is_first: bool) -> None:
         """Bring the layers' input covariances up to date."""
@@ -125,8 +145,13 @@ class ActionCritic(Stateful):
         for preconditioner, rows in zip(self.preconditioners, layer_inputs, strict=True):
             preconditioner.observe(rows, is_first)
 
-    def fit(self, inputs: Array, readout: Array, targets: Array, pace: float) -> None:
-        """One step on the squared error. `pace` multiplies its length."""
+    def fit(self, inputs: Array, readout: Array, targets: Array, pace: float, outcomes: Array = None) -> None:
+        """One step on the squared error. `pace` multiplies its length. `outcomes` have mean 0 and are to be forecast.
+
+        Each network learns from its own share of the rows, which is cheaper and keeps their errors apart.
+        """
+        shares = self.sizes.networks, len(inputs) // self.sizes.networks
+        inputs, readout, targets = inputs.reshape(*shares, -1), readout.reshape(*shares, -1), targets.reshape(shares)
         xp, weights, seen = namespace(inputs), self.weights, _forward(self.weights, inputs)
         errors = (targets - xp.vecdot(seen.outputs + weights[3], readout))[..., None]
         # The bias alone follows the values' level. Hidden layers that chased it would lose their sense of the action.
@@ -134,16 +159,28 @@ class ActionCritic(Stateful):
         weights[3][..., :1] += _HEAD_RATE * pace * level
         errors = (errors - level) * readout
         # Scaled so that squares stay within float32, whatever the rewards' units.
-        unit = _total(abs(errors)) / len(inputs) + 1e-30
+        unit = _total(abs(errors)) / shares[1] + 1e-30
         errors /= unit
-        in_units = seen._replace(outputs=seen.outputs / unit)
-        lower, upper = _backward([*weights[:2], weights[2] / unit], in_units, errors)
+        upper = _upper_slopes(weights[2] / unit, seen._replace(outputs=seen.outputs / unit), errors)
+        if outcomes is not None:
+            pull = self._fit_forecast(seen, outcomes.reshape(*shares, -1), pace)
+            upper += pull * (_FORECAST_SHARE * (_inner(upper, upper) / (_inner(pull, pull) + 1e-30)) ** 0.5)
+        lower, upper = _backward(weights, seen, upper)
         weights[0] += self.preconditioners[0].step(inputs, lower, _HIDDEN_RATE * pace)
         weights[1] += self.preconditioners[1].step(seen.lower, upper, _HIDDEN_RATE * pace)
         for layer, step in zip(weights[2:], self._head_step(seen, readout, errors), strict=True):
             layer += _HEAD_RATE * pace * unit * step
         for slow, fast in zip(self.target, weights, strict=True):
             slow += _TARGET_RATE * (fast - slow)
+
+    def _fit_forecast(self, seen: _Pass, outcomes: Array, pace: float) -> Array:
+        """Move the forecast's own layer, and return the slopes of its errors at the upper units."""
+        xp, features = namespace(outcomes), seen.upper * seen.shrink
+        mean, seen = xp.mean(features, axis=1, keepdims=True), seen._replace(outputs=features @ self.forecast)
+        misses = (outcomes - seen.outputs + mean @ self.forecast).clip(-_WORST_MISS, _WORST_MISS)
+        slopes, gradient = _upper_slopes(self.forecast, seen, misses), (features - mean).mT @ misses
+        self.forecast += _FORECAST_RATE * pace / outcomes.shape[1] * (self.preconditioners[2].inverse @ gradient)
+        return slopes
 
     def _head_step(self, seen: _Pass, readout: Array, errors: Array) -> tuple[Array, Array]:
         """Towards the least-squares last layer and bias. Centred features leave the bias free of the damping."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from gres_gym.algorithms.gres_plus.critic import BATCH, Critic, TDBatch
 from gres_gym.algorithms.gres_plus.replay import NStepRows, ReplayBuffer
-from gres_gym.algorithms.settings import Count, EvolutionSettings, Momentum, Positive, Share
+from gres_gym.algorithms.settings import Count, EvolutionSettings, Momentum, Share
 from gres_gym.arrays import Array, like, namespace
 from gres_gym.rollout.trajectory import Transitions
 from gres_gym.state import Stateful
@@ -18,7 +18,6 @@ from gres_gym.state import Stateful
 MOST_INPUTS = 128
 """Wider observations reach the critic through a fixed random projection."""
 _SHORT_EPISODE = 128
-_FIRST_DISCOUNT = 0.9
 MOST_REPLAYED = 16_384
 """Rows in one update. More would teach so small a critic nothing."""
 _N_STEPS = 8
@@ -28,16 +27,10 @@ _N_STEPS = 8
 class CriticSettings(EvolutionSettings):
     gamma: Momentum | None = None
     """The discount. By default 0.997; less for short truncated episodes, and more where all reward comes last."""
-    foresight_steps: Count = 1
-    """The discount rises from 0.9, where a critic learns fast, to its full value over so many steps. 1 is at once."""
     gae_lambda: Share | None = None
     """The λ of the advantage estimate; lower trusts the critic more. By default 0.82, or 0.93 if reward comes last."""
-    critic_effort: Positive = 3.0
-    """Replayed steps that the critic trains on for each new one. It decays with the learning rate."""
     critic_width: Count | None = None
     """The width of its two hidden layers. The default is 32, or 64 for more than 20 features."""
-    critic_memory: Count | None = None
-    """The steps in the critic's replay buffer. By default 3,000, or 20,000 if reward comes last; at least a round."""
 
 
 class _Horizon(NamedTuple):
@@ -54,10 +47,7 @@ _FOR_REWARD_AT_END = _Horizon(gamma=0.9999, gae_lambda=0.93, window=20_000)
 
 def horizons(settings: CriticSettings) -> tuple[_Horizon, _Horizon]:
     """For the usual case, and for reward that comes only at the end. What the settings give stands in both."""
-    given, round_steps = (
-        (settings.gamma, settings.gae_lambda, settings.critic_memory),
-        settings.population * settings.turn_length,
-    )
+    given, round_steps = (settings.gamma, settings.gae_lambda, None), settings.population * settings.turn_length
     both = [
         _Horizon._make(d if x is None else x for x, d in zip(given, defaults, strict=True))
         for defaults in (_USUAL, _FOR_REWARD_AT_END)
@@ -190,9 +180,7 @@ class Advantages(Stateful):
         self.truncations += int((record.truncated & ~record.terminated).sum())
         if self.rewards_at_end:
             return self._long
-        discount, youth = self.usual.gamma, 1 - self.steps / self._settings.foresight_steps
-        if youth > 0 and discount > _FIRST_DISCOUNT:
-            discount = 1 - (1 - discount) ** (1 - youth) * (1 - _FIRST_DISCOUNT) ** youth
+        discount = self.usual.gamma
         if self._settings.gamma is None and self.steps <= _SHORT_EPISODE * self.truncations:
             # Beyond a time limit there is no data, only the critic's own guess, and that can feed on itself.
             # A power of two keeps the discount steady: a mix of discounts in the buffer would look like reward.

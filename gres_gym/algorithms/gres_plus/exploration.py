@@ -5,13 +5,19 @@ from typing import ClassVar
 
 import numpy as np
 
-from gres_gym.algorithms.settings import Count, EvolutionSettings, NonNegative, Positive, Share
+from gres_gym.algorithms.settings import EvolutionSettings, NonNegative, Positive, Share
 from gres_gym.arrays import Array
 from gres_gym.population.population import NOISE_OFFSETS, noise_rows, normal_table
 from gres_gym.state import Stateful
 
-_EARLY_STEPS = 10_000
-_ADAPTING_STEPS, _LEAST_FACTOR = 3000, 0.1
+_SIGMA_DECAY = 0.5
+"""The share of sigma that is gone after decay_steps."""
+_EARLY_STEPS, _EARLY_NOISE = 10_000, 2.0
+"""How long the blind search lasts, and the share by which it raises sigma for each unit of curiosity."""
+_DRIFT_STEPS = 200
+_NOISE_COST = 0.12
+"""Sigma shrinks while large noise costs more credit than this, and else grows."""
+_ADAPTING_STEPS, _LEAST_FACTOR, _MOST_FACTOR = 3000, 0.1, 1.5
 _GROWTH_SLOWDOWN = 20
 """Beyond its planned size, noise adapts this many times more slowly: a task that is quickly learnt needs no more."""
 
@@ -19,20 +25,10 @@ _GROWTH_SLOWDOWN = 20
 class ExplorationSettings(EvolutionSettings):
     sigma: Positive = 1.0
     """The size of the noise, in unit-scale weights. In the last layer it is divided by √(numbers in an action)."""
-    sigma_decay: Share = 0.5
-    """The share of sigma that is gone after decay_steps."""
-    noise_cost: Positive = 0.12
-    """Sigma shrinks, by up to tenfold, while large noise costs more credit than this, and else grows back."""
-    early_noise: NonNegative = 1.0
-    """At first, sigma is larger by this many times itself. It fades over 10,000 steps, or ends at a positive reward."""
     curiosity: NonNegative = 0.5
-    """The weight of credit for moving away from the usual observations. It fades and ends as early_noise does."""
-    late_noise: NonNegative = 0.5
-    """While noise is cheap, sigma may grow by this share of itself, over about 300,000 steps."""
+    """At first, raises the noise and credits new observations. It fades over 10,000 steps or at a positive reward."""
     drift: Share = 0.4
-    """The share of the noise's variance that a whole group has in common, and that changes only slowly."""
-    drift_steps: Count = 200
-    """The steps for which a group's common noise lasts."""
+    """The share of the noise's variance that a whole group has in common, and that lasts about 200 steps."""
 
 
 def harm_of_noise(changes: Array, credit: Array) -> Array:
@@ -71,15 +67,15 @@ class Exploration(Stateful):
 
     def sigma(self, progress: float) -> float:
         settings = self._settings
-        planned = (1 - settings.sigma_decay * progress) * (1 + settings.early_noise * self.searching)
+        planned = (1 - _SIGMA_DECAY * progress) * (1 + _EARLY_NOISE * settings.curiosity * self.searching)
         return settings.sigma * planned * self.factor
 
     def adapt(self, changes: Array, credit: Array) -> None:
-        """Shrink the noise while it does more harm than `noise_cost`, and else let it grow."""
-        surplus = min(max(self._settings.noise_cost - float(harm_of_noise(changes, credit)), -0.4), 0.4)
+        """Shrink the noise while it does more harm than _NOISE_COST, and else let it grow."""
+        surplus = min(max(_NOISE_COST - float(harm_of_noise(changes, credit)), -0.4), 0.4)
         pace = min(len(credit) / _ADAPTING_STEPS, 0.3) * (1 - self.earliness)
         factor = self.factor * math.exp(pace * surplus / (_GROWTH_SLOWDOWN if self.factor > 1 else 1))
-        self.factor = min(max(factor, _LEAST_FACTOR), 1 + self._settings.late_noise)
+        self.factor = min(max(factor, _LEAST_FACTOR), _MOST_FACTOR)
 
     def note_rewards(self, rewards: Array) -> None:
         if self.is_unrewarded and (rewards > 0).any():
@@ -89,5 +85,5 @@ class Exploration(Stateful):
         """Let the groups' noise drift, after a generation of so many steps and rounds."""
         settings = self._settings
         self.earliness *= math.exp(-steps / _EARLY_STEPS)
-        kept = math.exp(-rounds * settings.group_size * settings.turn_length / settings.drift_steps)
+        kept = math.exp(-rounds * settings.group_size * settings.turn_length / _DRIFT_STEPS)
         self.drifts = kept * self.drifts + math.sqrt(1 - kept**2) * self._group_noise(rng)

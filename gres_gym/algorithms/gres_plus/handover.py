@@ -11,12 +11,12 @@ from gres_gym.state import Stateful
 WAITING, WARMING, ON_TRIAL, KEPT, DROPPED = range(5)
 _WAITING = 0.3, 150_000
 """Real turns have this share of the budget to themselves, and at most so many steps: their cheap gains are in."""
-_FEW_FEATURES = 32
-"""Real turns gain ever more slowly with more, so that cap falls in proportion."""
+SMALL_TASK, _LEAST_WAITING = 32, 10_000
+"""Real turns gain ever more slowly with more features × outputs than this, so that cap falls in proportion."""
 _WARMING = 0.05, 16_000
 """Then the critic learns, while the policy rests and is scored under replay's noise."""
 _TRIAL = 0.2, 100_000
-"""Then replay has to prove itself. It is scored in the last quarter."""
+"""Then replay has to prove itself. The trial also gets the steps by which a large task cut the real turns short."""
 _FIRST_EPISODES, _LEAST_EPISODES, _EQUAL_EPISODES = 16, 4, 8
 _CLEAR = 3.0
 """Standard errors."""
@@ -37,11 +37,13 @@ def _lead(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float]:
 class Handover(Stateful):
     checkpoint_keys: ClassVar = {"start": "start", "stage": "stage", "tallies": "_tallies"}
 
-    def __init__(self, start: int | None, budget: int, features: int) -> None:
-        usual = min(_WAITING[0] * budget, _WAITING[1] * min(_FEW_FEATURES / features, 1))
-        self._warming, self._trial = (min(share * budget, most) for share, most in (_WARMING, _TRIAL))
+    def __init__(self, start: int | None, budget: int, size: int) -> None:
+        """`size` is the policy's features times its outputs."""
+        waiting, self._warming, trial = (min(share * budget, most) for share, most in (_WAITING, _WARMING, _TRIAL))
+        usual = min(waiting, max(_WAITING[1] * SMALL_TASK / size, _LEAST_WAITING))
+        self._trial = trial + waiting - usual
         self.start, self._budget, self.stage = round(usual) if start is None else start, budget, WAITING
-        # The returns of the run's first episodes, of those while the critic warms up, and of the trial's last.
+        # The returns of the run's first episodes, of those while the critic warms up, and of the trial's last quarter.
         self._tallies = np.zeros((3, 3))
 
     @property

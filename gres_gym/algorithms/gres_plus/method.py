@@ -1,13 +1,15 @@
 """GrES with advantage credit, projection and a whitened step. This project's extension, not the paper's method."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import flatdim
 
 from gres_gym.algorithms.base import Method, Problem
 from gres_gym.algorithms.gres_plus.advantages import (
@@ -20,9 +22,10 @@ from gres_gym.algorithms.gres_plus.advantages import (
 )
 from gres_gym.algorithms.gres_plus.experience import row_bytes
 from gres_gym.algorithms.gres_plus.exploration import Exploration, ExplorationSettings
+from gres_gym.algorithms.gres_plus.handover import SMALL_TASK
 from gres_gym.algorithms.gres_plus.projection import Whitener, clipped_change, projected, with_ones
 from gres_gym.algorithms.gres_plus.replayed_turns import ReplayedTurns, ReplaySettings, can_replay, capacity
-from gres_gym.algorithms.settings import Count, Momentum, NonNegative, Positive, Share, Widths
+from gres_gym.algorithms.settings import Count, NonNegative, Positive, Share, Widths
 from gres_gym.arrays import Array, like, namespace
 from gres_gym.errors import UsageError
 from gres_gym.policy.network import MLP
@@ -30,11 +33,21 @@ from gres_gym.policy.normaliser import Scaling
 from gres_gym.population.population import Population
 from gres_gym.rollout.trajectory import Plan, Trajectory, Transitions
 from gres_gym.seeding import SEED_RANGE, TRAINING
+from gres_gym.spaces.actions import ActionCodec
+from gres_gym.spaces.observations import ObservationCodec
 from gres_gym.turns.credit import credit_rule
 
 _CREDIT_LIMIT = 4.0
-_HIDDEN_PACE = 0.6
-"""Hidden layers step less far for their noise, as most of it never reaches the action."""
+_HIDDEN_SCALE, _HIDDEN_PACE = 0.5, 0.6
+"""Hidden layers get less noise, and step less far for it, as most of it never reaches the action."""
+_DAMPING = 0.2
+"""Added to the covariance of a layer's inputs, as a share of its mean variance."""
+_AVERAGING = 0.7
+"""The policy handed back is a running mean of the parents, which keeps this share each round."""
+_CRITIC_EFFORT = 3.0
+"""Remembered steps that the critic trains on for each new one."""
+_BOLDNESS = 0.9
+"""The share of a survival bonus that is refunded when an episode terminates. It fades over decay_steps."""
 _RUIN = 100.0
 """An infinite reward counts as this many times the largest finite one."""
 _WIDE_GENERATION = 16_384
@@ -47,7 +60,7 @@ class GresPlusSettings(ExplorationSettings, CriticSettings, ReplaySettings):
     mirrored: ClassVar[bool] = False
 
     hidden: Widths = (64,)
-    """The widths of the hidden layers."""
+    """The widths of the hidden layers. Without a preset, a task with over 64 features × outputs gets 128."""
     population: Count = 64
     """Members in a generation. Each plays one turn a round."""
     group_size: Count = 8
@@ -56,22 +69,14 @@ class GresPlusSettings(ExplorationSettings, CriticSettings, ReplaySettings):
     """Steps in a turn."""
     learning_rate: Positive = 0.08
     """How far a step moves a layer's outputs, root mean square. It is scaled by layer as sigma is."""
-    hidden_scale: NonNegative = 0.5
-    """Multiplies sigma and learning_rate in the hidden layers. 0 freezes them."""
     decay: Share = 0.9
     """The share of the learning rate that is gone after decay_steps."""
-    boldness: Share = 0.9
-    """The share of a survival bonus that is refunded when an episode terminates. It fades over decay_steps."""
     credit: Literal["advantage", "paper", "own", "team"] = "advantage"
     """advantage asks a critic; the others share out the round's rewards as gres does."""
     projection: bool = True
     """Credit each step to the part of the noise that acted in it, not each turn to all of its noise."""
     whitening: bool = True
     """Divide a layer's step by the covariance of its inputs."""
-    damping: Positive = 0.2
-    """Added to that covariance, as a share of its mean variance."""
-    averaging: Momentum = 0.7
-    """The policy handed back is a running mean of the parents, which keeps this share each round."""
     weight_decay: NonNegative = 0.05
     """Each step shrinks the last layer by this share of its learning rate."""
 
@@ -89,10 +94,6 @@ class GresPlusSettings(ExplorationSettings, CriticSettings, ReplaySettings):
                 lanes * self.group_size,
                 f"the env has {lanes} lanes, each for one group of {self.group_size}",
             )
-        if (self.critic_memory or math.inf) < (round_steps := fitting * self.turn_length):
-            if "critic_memory" in given:
-                raise ValueError(f"critic_memory={self.critic_memory} is less than a round; use {round_steps} or more")
-            self.critic_memory = round_steps
         return fitting, reason
 
 
@@ -122,7 +123,7 @@ class GresPlus(Method):
         self._columns = [slice(start, stop) for start, stop in pairwise(accumulate(network.widths, initial=0))]
         self._dense = network if isinstance(network, MLP) and not network.toeplitz else None
         # The more numbers an action has, the less each may stray before the whole is a different action.
-        scales = np.full(len(parent), settings.hidden_scale, np.float32)
+        scales = np.full(len(parent), _HIDDEN_SCALE, np.float32)
         scales[self._layers[-1]] = len(actions.slots) ** -0.5
         self._scales, self._limits = like(parent, scales), like(parent, actions.output_limits())
         # Through a random projection, pixels give the critic more noise than foresight, so it is not shown them.
@@ -132,13 +133,23 @@ class GresPlus(Method):
         # Wide observations dwarf an update's fixed costs, so holding more of them would only take memory.
         self._longest_generation = self.advantages.usual.window if architecture.observations.size <= MOST_INPUTS else 0
         shapes = self._dense.shapes if self._dense and settings.whitening else []
-        self.whiteners = [Whitener(rows + 1, settings.damping, parent) for rows, _ in shapes]
+        self.whiteners = [Whitener(rows + 1, _DAMPING, parent) for rows, _ in shapes]
         self.exploration, self.average = Exploration(settings, self.seed, parent), parent + 0
         self.largest_reward = like(parent, np.zeros(1, np.float32))
         has_replay = can_replay(settings, architecture)
         self.replay = ReplayedTurns(settings, architecture, self.seed, parent) if has_replay else None
         self.before_replay = parent + 0
         """What real turns go on from if replay fails its trial."""
+
+    @classmethod
+    def usual_policy(cls, space: Space, first_observations: Sequence[Any]) -> str:
+        """Projection, whitening and replay all need dense layers."""
+        return "pooled" if ObservationCodec(space).has_pictures(first_observations) else "mlp"
+
+    @classmethod
+    def defaults_for(cls, observation_space: Space, action_space: Space) -> dict[str, Any]:
+        is_large = flatdim(observation_space) * ActionCodec(action_space).outputs > 2 * SMALL_TASK
+        return {"hidden": (128,)} if is_large else {}
 
     @classmethod
     def memory_needed(cls, settings: Any, size: int) -> int:
@@ -155,8 +166,8 @@ class GresPlus(Method):
         return {
             # A checkpoint copies the rows.
             "replayed turns (replay_ratio)": 2 * rows * row_bytes(features, architecture.actions.outputs),
-            "a generation's steps (population, turn_length, critic_memory)": steps * (40 * features + 24 * sum(widths)),
-            "the replay buffer (critic_memory)": 3 * long.window * (8 * inputs + 24),
+            "a generation's steps (population, turn_length)": steps * (40 * features + 24 * sum(widths)),
+            "the critic's steps (population, turn_length)": 3 * long.window * (8 * inputs + 24),
             "the critic (critic_width)": width * (64 * width + 24 * (steps + MOST_REPLAYED)),
         }
 
@@ -204,7 +215,7 @@ class GresPlus(Method):
         if self._replaying:
             # Turns of one step keep a member's noise out of the rest of a target. A short run learns more often.
             rounds = min(max(settings.decay_steps // (50 * settings.population), 1), settings.turn_length)
-            return Plan(population, seeds, 1, rounds, settings.action_noise)
+            return Plan(population, seeds, 1, rounds, self._replaying.action_noise(self.steps))
         # Members are drawn anew each generation, so their own order is already a random one.
         return Plan(population, seeds, settings.turn_length, self.rounds, settings.action_noise)
 
@@ -214,7 +225,7 @@ class GresPlus(Method):
 
     def _improve(self, replay: ReplayedTurns, scaling: Scaling) -> None:
         self.parent = replay.improve(self.parent, scaling, self.steps, self._rng)
-        self.average = self.average + (1 - self.settings.averaging) * (self.parent - self.average)
+        self.average = self.average + (1 - _AVERAGING) * (self.parent - self.average)
 
     def learn(self, plan: Plan, trajectory: Trajectory, scaling: Scaling) -> None:
         assert trajectory.transitions is not None
@@ -250,7 +261,7 @@ class GresPlus(Method):
         xp, settings = namespace(record.rewards), self.settings
         turns = (len(record.rewards), -1, settings.group_size, settings.turn_length)
         if settings.credit == "advantage":
-            boldness = settings.boldness * (1 - self.progress)
+            boldness = _BOLDNESS * (1 - self.progress)
             curiosity = settings.curiosity * self.exploration.searching
             if self._is_blind:  # Nor can it then tell a novel state, or a dangerous one.
                 boldness, curiosity, nothing = 0.0, 0.0, record.observations[..., :0]
@@ -260,7 +271,7 @@ class GresPlus(Method):
                 before, after = scaling.apply(record.observations), scaling.apply(record.next_observations)
                 record = replace(record, observations=before, next_observations=after)
             # The slower the policy moves, the less the critic has to catch up on.
-            effort = settings.critic_effort * self.rate / settings.learning_rate
+            effort = _CRITIC_EFFORT * self.rate / settings.learning_rate
             credit = self.advantages.score(record, effort, boldness, curiosity, self._rng)
         else:
             rewards = xp.astype(record.rewards, xp.float64) + settings.reward_shift
@@ -291,7 +302,7 @@ class GresPlus(Method):
         step[: last.start] *= _HIDDEN_PACE
         step[last] -= math.sqrt(rounds) * settings.weight_decay * self.parent[last]
         self.parent = self.parent + math.sqrt(rounds) * self.rate * self._scales * step
-        self.average = self.average + (1 - settings.averaging**rounds) * (self.parent - self.average)
+        self.average = self.average + (1 - _AVERAGING**rounds) * (self.parent - self.average)
 
     def _weighted_noise(self, population: Population, fitness: Array) -> Array:
         """Σ fitness · noise over the members, who have the axes (groups, group_size): the gradient of plain ES."""

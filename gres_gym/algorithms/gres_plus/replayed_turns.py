@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from gres_gym.algorithms.gres_plus.action_critic import ActionCritic, Preconditioner
+from gres_gym.algorithms.gres_plus.action_critic import ActionCritic, Preconditioner, Sizes
 from gres_gym.algorithms.gres_plus.action_layout import ActionLayout
 from gres_gym.algorithms.gres_plus.experience import MOST_BYTES, Experience, Rows, row_bytes, rows_of
+from gres_gym.algorithms.gres_plus.forecast import FORECASTS, Changes
 from gres_gym.algorithms.gres_plus.handover import DROPPED, WARMING, Handover
 from gres_gym.algorithms.gres_plus.projection import with_ones
 from gres_gym.algorithms.settings import Count, EvolutionSettings, NonNegative
@@ -30,27 +31,29 @@ _POLICY_DELAY = 3
 _GAMMA = 0.99
 _DECAY = 0.8
 """The share of the step lengths that is gone at the end of the budget."""
-_SETTLING, _POLICY_SETTLING = 10_000, 3000
-"""Whatever the budget, steps and a number's noise also shrink as 1/√updates, once there have been about so many."""
-_POLICY_PACE = 0.6
+_SETTLING, _POLICY_SETTLING = 20_000, 10_000
+"""Whatever the budget, steps also shrink as 1/√updates, once there have been about so many."""
+_POLICY_PACE = 0.4
 """The length of the policy's steps, as a share of learning_rate."""
 _MEMBERS, _UNIT_NOISE = 4, 0.3
-_NUMBER_NOISE, _OPTION_NOISE, _NOISE_DECAY = 0.2, 0.4, 0.6
+_NUMBER_NOISE, _OPTION_NOISE, _NOISE_DECAY = 0.2, 0.25, 0.7
 """The deviations of an output in the env, and the share of them that is gone at the end of the budget."""
-_TARGET_NOISE, _PESSIMISM = 0.1, 0.5
+_TEMPERATURE = 0.25
+"""Choices are also drawn at random. On states that look alike, members would only repeat one cycle of actions."""
+_TARGET_NOISE, _PESSIMISM = 0.1, 0.35
 """A target's action is smoothed as in TD3. Its value lies this far from the two critics' mean to the lower one."""
 _GAP = 0.5
-_PULL, _CENTRING = 0.3, 0.3
-"""How strongly a number is drawn to the one that was played, and to the middle of its range."""
+_PULL, _CENTRING = 0.25, 0.1
+"""How strongly a lone number is drawn to the one that was played, and any to the middle of its range."""
 _ACTION_WEIGHT = 2.0
 """Most of an action follows from the state. The little that does not is what the critic is there for."""
 
 
 class ReplaySettings(EvolutionSettings):
     replay_ratio: NonNegative | None = None
-    """Replayed steps for each new one, once replay starts; 0 is never. By default 24 at 1M steps, and more at fewer."""
+    """Replayed steps for each new one; 0 is no replay. By default up to 30 at 1M steps; more at fewer."""
     replay_start: Count | None = None
-    """Steps of real turns alone. By default 30% of decay_steps, but at most 150,000, or fewer on many features."""
+    """Steps of real turns alone. By default 30% of decay_steps, but at most 150,000, or fewer on a large task."""
 
 
 def can_replay(settings: Any, architecture: Architecture) -> bool:
@@ -98,6 +101,7 @@ class ReplayedTurns(Stateful):
         "handover": "handover",
         "experience": "experience",
         "critic": "critic",
+        "changes": "changes",
         "preconditioners": "preconditioners",
         "updates": "updates",
         "paid_steps": "paid_steps",
@@ -110,27 +114,36 @@ class ReplayedTurns(Stateful):
         self._settings, self._network, self._table = settings, network, normal_table(seed, parent)
         self._act = xp.tanh if network.activation == "tanh" else lambda total: total.clip(0, 1e30)
         self._layout = layout = ActionLayout(architecture.actions, parent)
-        self.handover = Handover(settings.replay_start, settings.decay_steps, network.inputs)
+        self.handover = Handover(settings.replay_start, settings.decay_steps, network.inputs * network.outputs)
         self.experience = Experience(capacity(settings, architecture), network.inputs, layout)
         inputs = network.inputs + len(layout.numbers) + 1
         is_small = inputs <= 8
-        sizes = inputs, settings.critic_width or (64 if is_small else 128), 1 + len(layout.options)
+        width = settings.critic_width or (64 if is_small else 128)
         # A policy finds the errors of a critic over a Box, so a second one checks it. Choices need the optimism.
         networks = 2 if len(layout.numbers) and not is_small else 1
-        self.critic = ActionCritic(sizes, networks, np.random.default_rng([seed, 2, 3]), parent)
+        forecasts = FORECASTS if len(layout.numbers) and network.inputs > FORECASTS else 0
+        sizes = Sizes(inputs, width, 1 + len(layout.options), networks, forecasts)
+        self.critic = ActionCritic(sizes, np.random.default_rng([seed, 2, 3]), parent)
+        self.changes = Changes(network.inputs, np.random.default_rng([seed, 2, 4]), parent) if forecasts else None
         self.preconditioners = [Preconditioner(layer) for layer in network.matrices(parent)]
         self.updates, self.paid_steps, self._feature_size = 0, 0, like(parent, np.ones(1, np.float32))
         # Inverses cost the cube of a layer's inputs.
         self._refresh_interval = 64 if inputs < 100 else 128
-        noise, is_choice = np.zeros((2, len(parent)), np.float32), architecture.actions.is_choice
-        network.matrices(noise[0])[-1][:] = _OPTION_NOISE * is_choice
-        network.matrices(noise[1])[-1][:] = _NUMBER_NOISE * ~is_choice
-        self._option_noise, self._number_noise = like(parent, settings.sigma * noise)
+        noise = np.zeros(len(parent), np.float32)
+        network.matrices(noise)[-1][:] = np.where(architecture.actions.is_choice, _OPTION_NOISE, _NUMBER_NOISE)
+        self._noise = like(parent, settings.sigma * noise)
 
     def sigma(self, steps: int) -> Array:
         """For the members that play in the env. They only have to explore, so only their last layer is noisy."""
-        noise = self._option_noise + self._settled(_SETTLING) * self._number_noise
-        return noise * ((1 - _NOISE_DECAY * self.handover.progress(steps)) / self._feature_size)
+        return self._noise * (self._noise_left(steps) / self._feature_size)
+
+    def action_noise(self, steps: int) -> float:
+        """For the members that play in the env."""
+        own = 0.0 if len(self._layout.numbers) else _TEMPERATURE * self._settings.sigma * self._noise_left(steps)
+        return max(own, self._settings.action_noise)
+
+    def _noise_left(self, steps: int) -> float:
+        return 1 - _NOISE_DECAY * self.handover.progress(steps)
 
     def _settled(self, updates: int) -> float:
         return (1 + self.updates / updates) ** -0.5
@@ -148,7 +161,7 @@ class ReplayedTurns(Stateful):
     def improve(self, parent: Array, scaling: Scaling, steps: int, rng: np.random.Generator) -> Array:
         """The parent after the updates that the steps since the last call pay for, in a run of `steps` so far."""
         settings, pace = self._settings, 1 - _DECAY * self.handover.progress(steps)
-        ratio = settings.replay_ratio or 24 * (1e6 / max(settings.decay_steps, steps, 5000)) ** (1 / 3)
+        ratio = settings.replay_ratio or _usual_ratio(max(settings.decay_steps, steps), self.critic.sizes.inputs)
         count = int(steps * ratio / BATCH) - int(max(self.paid_steps, self.handover.start) * ratio / BATCH)
         self.paid_steps = steps
         layers = [matrix * len(matrix) ** -0.5 for matrix in self._network.matrices(parent)]
@@ -169,7 +182,8 @@ class ReplayedTurns(Stateful):
                 xp = namespace(inputs)
                 regrets = self._layout.regrets(xp.mean(self.critic.outputs(inputs), axis=0), rows.forbidden)
                 targets -= _GAP * xp.vecdot(regrets, rows.taken)
-            self.critic.fit(inputs, readout, targets, pace * self._settled(_SETTLING))
+            changes = self.changes.between(rows.starts, rows.ends) if self.changes else None
+            self.critic.fit(inputs, readout, targets, pace * self._settled(_SETTLING), changes)
             self.updates += 1
             if self.handover.stage != WARMING and self.updates % _POLICY_DELAY == 0:
                 self._ascend(layers, rows, readout, regrets, pace * self._settled(_POLICY_SETTLING), rng)
@@ -177,6 +191,8 @@ class ReplayedTurns(Stateful):
 
     def _refresh(self, layers: list[Array], rows: Rows) -> None:
         self.critic.observe(_critic_inputs(rows.starts, rows.numbers), not self.updates)
+        if self.changes:
+            self.changes.observe(rows.starts, rows.ends, not self.updates)
         inputs = [with_ones(values) for values in _forward(layers, rows.starts, self._act)[:-1]]
         for preconditioner, values in zip(self.preconditioners, inputs, strict=True):
             preconditioner.observe(values, not self.updates)
@@ -210,12 +226,11 @@ class ReplayedTurns(Stateful):
         noise = [_UNIT_NOISE * self._normal(rng, _MEMBERS, *hidden.shape) for hidden in values[1:-1]]
         distance = _POLICY_PACE * settings.learning_rate * pace
         for index, estimate in enumerate([*member_slopes(layers, values, slopes, noise, self._act), slopes]):
-            scale = 2 * settings.hidden_scale if index < len(noise) else 1.0
-            layers[index] += self.preconditioners[index].step(with_ones(values[index]), estimate, scale * distance)
+            layers[index] += self.preconditioners[index].step(with_ones(values[index]), estimate, distance)
 
     def _number_slopes(self, outputs: Array, rows: Rows, readout: Array, pace: float) -> Array:
         xp, numbers = namespace(outputs), self._layout.clipped(outputs)
-        columns, network = slice(self._network.inputs, -1), self.updates // _POLICY_DELAY % self.critic.networks
+        columns, network = slice(self._network.inputs, -1), self.updates // _POLICY_DELAY % self.critic.sizes.networks
         slopes = self.critic.slopes(_critic_inputs(rows.starts, numbers), readout, columns, network)
         slopes /= xp.max(abs(slopes)) + 1e-30
         # Rows count nearly alike, so that a few states where much is at stake do not drown the rest.
@@ -224,7 +239,13 @@ class ReplayedTurns(Stateful):
         excess = outputs - numbers  # An output beyond its limit goes no further, and is drawn back.
         slopes = slopes * (excess * slopes <= 0) - 0.3 * excess
         # The critic knows only the actions near those that were played, and noise explores little at a limit.
-        return slopes + _PULL * (rows.numbers - numbers) - _CENTRING * pace * numbers
+        pull = _PULL * numbers.shape[1] ** 0.5
+        return slopes + pull * (rows.numbers - numbers) - _CENTRING * pace * numbers
+
+
+def _usual_ratio(budget: int, inputs: int) -> float:
+    """More where steps are few, and less where an update is dear."""
+    return 30 * (1e6 / max(budget, 5000) * min(64 / inputs, 1)) ** (1 / 3)
 
 
 def _window(steps: int) -> int:
