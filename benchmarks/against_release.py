@@ -1,6 +1,9 @@
-"""Steps a second of this checkout beside an earlier commit, taking turns on the same cores. Needs git.
+"""This checkout beside an earlier commit, taking turns on the same cores. Needs git.
 
-python benchmarks/against_release.py [COMMIT] [--write]
+    python benchmarks/against_release.py [COMMIT] [--write]                       # steps a second
+    python benchmarks/against_release.py [COMMIT] [--write] --tasks ID ... [--seeds N] [--presets]
+
+With --tasks it times gres-plus to their thresholds, and --write replaces those rows in docs/results.md.
 """
 
 import argparse
@@ -10,14 +13,17 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from common import markdown, median_pair, replace_section
+from common import markdown, median_pair, middle_seconds, replace_section, seconds_text
+from learning import TASKS
 
 from gres_gym.formatting import count
 
 ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks" / "results" / "against_release.json"
 RELEASE_0_1_0 = "2c877e8"
 CASES: list[tuple[str, str, str, int, dict[str, Any]]] = [
     ("es", "Pendulum-v1", "compiled", 1, {"population": 512}),
@@ -32,6 +38,7 @@ CASES: list[tuple[str, str, str, int, dict[str, Any]]] = [
 # A long schedule keeps every generation like the first, however many fit into the time. 0.1.0 had no replay.
 _TIMED = """
 import json, sys, common, gres_gym
+from itertools import product
 from pathlib import Path
 algo, env, backend, workers, settings = json.loads(sys.argv[1])
 settings |= {"decay_steps": 10**10}
@@ -39,33 +46,73 @@ if algo == "gres-plus" and Path(gres_gym.__file__).with_name("algorithms").exist
     settings["replay_ratio"] = 0
 print(common.rate(algo, env, settings, seconds=0.8, preset=False, backend=backend, workers=workers))
 """
+_TO_THRESHOLD = """
+import json, sys, common
+env, threshold, seed, options = json.loads(sys.argv[1])
+print(common.seconds_to(env, threshold, seed, **options))
+"""
 
 
-def rate_of(source: Path, case: tuple[Any, ...]) -> float:
+def measured(script: str, source: Path, case: tuple[Any, ...]) -> float:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(source), str(ROOT / "benchmarks")])}
-    command = [sys.executable, "-P", "-c", _TIMED, json.dumps(case)]
+    command = [sys.executable, "-P", "-c", script, json.dumps(case)]
     return float(subprocess.check_output(command, env=environment, text=True).split()[-1])
 
 
-def table(commit: str) -> str:
+def rates(earlier: Path, name: str) -> str:
     rows = []
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", commit, "gres_gym"], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        for case in CASES:
-            ours, theirs = median_pair(partial(rate_of, ROOT, case), partial(rate_of, Path(folder), case))
-            name = " ".join([f"`{case[0]}`", *(f"{key}={value}" for key, value in case[4].items())])
-            rows.append([name, *case[1:4], count(theirs), f"{count(ours)} (**{ours / theirs:.2f}×**)"])
-    return markdown(
-        ["steps/s", "env", "back end", "workers", "0.1.0" if commit == RELEASE_0_1_0 else commit, "now"], rows
-    )
+    for case in CASES:
+        ours, theirs = median_pair(*(partial(measured, _TIMED, source, case) for source in (ROOT, earlier)))
+        method = " ".join([f"`{case[0]}`", *(f"{key}={value}" for key, value in case[4].items())])
+        rows.append([method, *case[1:4], count(theirs), f"{count(ours)} (**{ours / theirs:.2f}×**)"])
+    return markdown(["steps/s", "env", "back end", "workers", name, "now"], rows)
+
+
+def seconds_of(earlier: Path, env: str, seeds: int, presets: bool) -> list[list[float]]:
+    """For each seed, the earlier commit's and this checkout's."""
+    task = TASKS[env]
+    threshold = task.threshold if presets else task.plain_threshold
+    options = {} if presets else {"preset": False, "steps": task.plain_budget}
+    cases = [(env, threshold, seed, options) for seed in range(seeds)]
+    return [[measured(_TO_THRESHOLD, source, case) for source in (earlier, ROOT)] for case in cases]
+
+
+def thresholds(results: dict[str, list[list[float]]], name: str) -> str:
+    rows = []
+    for env, settings in product(TASKS, ("default", "preset")):
+        if pairs := results.get(f"{env} {settings}"):
+            before, now = map(middle_seconds, zip(*pairs, strict=True))
+            ratio = f"{now / before:.2f}×" if min(before, now) > 0 else ""
+            rows.append([env, settings, len(pairs), seconds_text(before), seconds_text(now), ratio])
+    return markdown(["task", "settings", "seeds", name, "now", "as long"], rows)
+
+
+def main(arguments: argparse.Namespace, earlier: Path) -> None:
+    archive = subprocess.check_output(["git", "archive", arguments.commit, "gres_gym"], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
+    name = "0.1.0" if arguments.commit == RELEASE_0_1_0 else arguments.commit
+    if not arguments.tasks:
+        print(text := rates(earlier, name))
+        if arguments.write:
+            replace_section(ROOT / "docs" / "performance.md", "release", text)
+        return
+    settings = "preset" if arguments.presets else "default"
+    results = {
+        f"{env} {settings}": seconds_of(earlier, env, arguments.seeds, arguments.presets) for env in arguments.tasks
+    }
+    print(thresholds(results, name))
+    if arguments.write:
+        results = (json.loads(RESULTS.read_text(encoding="utf-8")) if RESULTS.exists() else {}) | results
+        RESULTS.write_text(json.dumps(results) + "\n", encoding="utf-8")
+        replace_section(ROOT / "docs" / "results.md", "against-release", thresholds(results, name))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("commit", nargs="?", default=RELEASE_0_1_0)
+    parser.add_argument("--tasks", nargs="+", choices=list(TASKS), metavar="ID")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--presets", action="store_true")
     parser.add_argument("--write", action="store_true")
-    arguments = parser.parse_args()
-    print(text := table(arguments.commit))
-    if arguments.write:
-        replace_section(ROOT / "docs" / "performance.md", "release", text)
+    with tempfile.TemporaryDirectory() as folder:
+        main(parser.parse_args(), Path(folder))

@@ -7,16 +7,11 @@ With --write, those rows of the table in docs/results.md are replaced.
 
 import argparse
 import json
-import math
 import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gymnasium as gym
-from common import UNSCORED, geometric_mean, markdown, on_cores, peer, replace_section, run
-from peers.stopwatch import Stopwatch
-
-from gres_gym import Progress
+from common import geometric_mean, markdown, middle_seconds, on_cores, peer, replace_section, seconds_text, seconds_to
 
 RESULTS = Path(__file__).parent / "results" / "beside_sac.json"
 PAGE = Path(__file__).parents[1] / "docs" / "results.md"
@@ -39,20 +34,6 @@ TASKS = {
 }
 
 
-def our_seconds(env: str, seed: int) -> float:
-    """Negative if the default budget ran out first."""
-    stopwatch = Stopwatch(gym.make(env), TASKS[env].threshold)
-
-    def goes_on(now: Progress) -> bool:
-        if now.steps < stopwatch.next_steps:
-            return True
-        policy = now.policy()
-        return not stopwatch.is_reached(now.steps, lambda observation: policy.predict(observation)[0])
-
-    done = run("gres-plus", env, seed=seed, preset=False, workers=1, settings=UNSCORED, callbacks=[goes_on])
-    return done.train_seconds if done.stopped_by == "callback" else -done.train_seconds
-
-
 def sac_seconds(env: str, seed: int, most: float) -> float:
     """The sooner of two settings. Negative if neither got there in `most` seconds."""
     threshold, usual = TASKS[env]
@@ -67,23 +48,18 @@ def sac_seconds(env: str, seed: int, most: float) -> float:
 
 def measure(env: str, seeds: int) -> list[tuple[float, float]]:
     with on_cores(1):
-        ours = [our_seconds(env, seed) for seed in range(seeds)]
+        ours = [seconds_to(env, TASKS[env].threshold, seed, preset=False) for seed in range(seeds)]
         print(env, "ours", *ours, flush=True)
         most = PATIENCE * max(statistics.median(map(abs, ours)), 1)
         return [(own, sac_seconds(env, seed, most)) for seed, own in enumerate(ours)]
 
 
-def middle(seconds: tuple[float, ...]) -> float:
-    """The median, among which a run that never got there is the slowest."""
-    return sorted(seconds, key=lambda x: x if x > 0 else math.inf)[len(seconds) // 2]
-
-
 def table(results: dict[str, list[tuple[float, float]]]) -> str:
     rows, ratios = [], []
     for env in (env for env in TASKS if env in results):
-        ours, theirs = map(middle, zip(*results[env], strict=True))
+        ours, theirs = map(middle_seconds, zip(*results[env], strict=True))
         ratios.append(abs(theirs / ours))
-        cells = [f"{x:.3g} s" if x > 0 else f"over {-x:.3g} s" for x in (ours, theirs)]
+        cells = map(seconds_text, (ours, theirs))
         bound = "under " if ours < 0 else "over " if theirs < 0 else ""
         rows.append([env, f"{TASKS[env].threshold:,}", len(results[env]), *cells, f"{bound}{ratios[-1]:.1f}×"])
     rows.append(["geometric mean", "", "", "", "", f"**{geometric_mean(ratios):.1f}×**"])

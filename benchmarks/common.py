@@ -1,6 +1,7 @@
 """What the benchmarks share: throw-away runs, peers in their own environments, and tables."""
 
 import argparse
+import math
 import os
 import platform
 import statistics
@@ -13,7 +14,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from gres_gym import Run, train
+import gymnasium as gym
+from peers.stopwatch import Stopwatch
+
+from gres_gym import Progress, Run, train
 
 PEERS = Path(__file__).parent / "peers"
 _PEER_PACKAGES = {
@@ -35,6 +39,29 @@ def rate(algo: str, env: Any, settings: dict[str, Any] | None = None, **options:
     """Training steps a second, for whole generations."""
     done = run(algo, env, settings=UNSCORED | (settings or {}), **options)
     return done.steps / done.train_seconds
+
+
+def seconds_to(env: str, threshold: float, seed: int, **options: Any) -> float:
+    """The training seconds that gres-plus needs on one core. Negative if its budget ran out first."""
+    stopwatch = Stopwatch(gym.make(env), threshold)
+
+    def goes_on(now: Progress) -> bool:
+        if now.steps < stopwatch.next_steps:
+            return True
+        policy = now.policy()
+        return not stopwatch.is_reached(now.steps, lambda observation: policy.predict(observation)[0])
+
+    done = run("gres-plus", env, seed=seed, workers=1, settings=UNSCORED, callbacks=[goes_on], **options)
+    return done.train_seconds if done.stopped_by == "callback" else -done.train_seconds
+
+
+def middle_seconds(seconds: Sequence[float]) -> float:
+    """The median of such seconds, among which a run that never got there is the slowest."""
+    return sorted(seconds, key=lambda x: x if x > 0 else math.inf)[len(seconds) // 2]
+
+
+def seconds_text(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds > 0 else f"over {-seconds:.3g} s"
 
 
 def median_pair(ours: Callable[[], float], theirs: Callable[[], float]) -> tuple[float, float]:

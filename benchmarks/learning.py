@@ -130,7 +130,6 @@ VARIANTS = [
 ABLATIONS: dict[str, dict[str, Any]] = {
     "drift=0": {"drift": 0},
     "curiosity=0": {"curiosity": 0},
-    "noise_cost=9 late_noise=0": {"noise_cost": 9, "late_noise": 0},
 }
 
 
@@ -246,10 +245,12 @@ def units(bench: Bench) -> str:
     return markdown(["task", "change", "budget", "steps"], rows)
 
 
+def _is_a_robot(env: str) -> bool:
+    return env.endswith("v5") or env.startswith("dm_control")
+
+
 def _scoring(env: str) -> dict[str, Any]:
-    return {
-        "eval_episodes": 20 if env.endswith("v5") or env.startswith("dm_control") else 1000 if env in LUCKY else 100
-    }
+    return {"eval_episodes": 20 if _is_a_robot(env) else 1000 if env in LUCKY else 100}
 
 
 def returns(bench: Bench) -> str:
@@ -273,10 +274,13 @@ def held_out(bench: Bench) -> str:
         options: dict[str, Any] = {"preset": False, "settings": _scoring(env)}
         ours = bench.outcomes("equal seconds", "gres-plus", env, 3, steps=steps, **options)
         options["seconds"] = statistics.median(outcome.seconds for outcome in ours) if ours else None
-        off_policy = "sac" if env.endswith("v5") or env.startswith("dm_control") else "dqn"
+        off_policy = "sac" if _is_a_robot(env) else "dqn"
         theirs = [bench.outcomes("equal seconds", algo, env, 3, **options) for algo in ("ppo", off_policy)]
-        rows.append([env, count(steps), median_seconds(ours), *map(median_return, (ours, *theirs))])
-    return markdown(["return (seeds)", "our steps", "seconds", "`gres-plus`", "`ppo`", "`sac` or `dqn`"], rows)
+        seconds = f"{median_seconds(ours)} / {median_seconds(theirs[0])}"
+        rows.append([env, count(steps), seconds, *map(median_return, (ours, *theirs))])
+    return markdown(
+        ["return (seeds)", "our steps", "our / their seconds", "`gres-plus`", "`ppo`", "`sac` or `dqn`"], rows
+    )
 
 
 def against_es(bench: Bench) -> str:

@@ -34,8 +34,8 @@ PLUS_STEPS = {
 }
 PLUS_KEPT = ("decay_steps", "population", "group_size", "turn_length")
 # Each of these is searched within a factor of the preset's value, or of what that leaves to 1.
-PLUS_FACTORS = {"sigma": 1.6, "learning_rate": 1.8, "hidden_scale": 1.8, "drift": 1.7, "drift_steps": 2, "damping": 2}
-PLUS_REMAINDERS = {"gamma": 2, "gae_lambda": 1.6, "averaging": 1.8}
+PLUS_FACTORS = {"sigma": 1.6, "learning_rate": 1.8, "drift": 1.7}
+PLUS_REMAINDERS = {"gamma": 2, "gae_lambda": 1.6}
 
 
 def options(algo: str, env: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from gres_gym.arrays import Array, like, namespace, to_numpy
 from gres_gym.rollout.trajectory import Transitions
 from gres_gym.state import State, Stateful
 
-MOST_BYTES = 2**28
+MOST_BYTES = 2**29
 N_STEPS = 3
 """The steps of real reward in a target. More would say too much about the noise and the policies of the past."""
 

@@ -130,7 +130,8 @@ class ReplayedTurns(Stateful):
         # Inverses cost the cube of a layer's inputs.
         self._refresh_interval = 64 if inputs < 100 else 128
         noise = np.zeros(len(parent), np.float32)
-        network.matrices(noise)[-1][:] = np.where(architecture.actions.is_choice, _OPTION_NOISE, _NUMBER_NOISE)
+        number_noise = _NUMBER_NOISE * (2 if len(layout.numbers) == 1 else 1)  # No other number helps it to explore.
+        network.matrices(noise)[-1][:] = np.where(architecture.actions.is_choice, _OPTION_NOISE, number_noise)
         self._noise = like(parent, settings.sigma * noise)
 
     def sigma(self, steps: int) -> Array:
@@ -239,13 +240,13 @@ class ReplayedTurns(Stateful):
         excess = outputs - numbers  # An output beyond its limit goes no further, and is drawn back.
         slopes = slopes * (excess * slopes <= 0) - 0.3 * excess
         # The critic knows only the actions near those that were played, and noise explores little at a limit.
-        pull = _PULL * numbers.shape[1] ** 0.5
+        pull = _PULL * min(numbers.shape[1], 8) ** 0.5
         return slopes + pull * (rows.numbers - numbers) - _CENTRING * pace * numbers
 
 
 def _usual_ratio(budget: int, inputs: int) -> float:
     """More where steps are few, and less where an update is dear."""
-    return 30 * (1e6 / max(budget, 5000) * min(64 / inputs, 1)) ** (1 / 3)
+    return 30 * (1e6 / max(budget, 5000) * min(max(64 / inputs, 0.5), 1)) ** (1 / 3)
 
 
 def _window(steps: int) -> int:
