@@ -62,6 +62,10 @@ def test_small_codes_are_neither_averaged_nor_scaled_as_brightness(train):
     assert seen[-1].scaling.scale.min() > 1 / 2.5  # No code from 0 to 5 has a larger deviation.
 
 
+def test_a_stack_of_memories_is_no_picture():
+    assert [ObservationCodec(picture(*shape)).has_pictures([]) for shape in ((4, 128), (4, 16, 16))] == [False, True]
+
+
 def test_pooling_needs_a_picture(train):
     with pytest.raises(GresError, match="policy=pooled needs a uint8 picture"):
         train("gres-plus", "CartPole-v1", policy="pooled")

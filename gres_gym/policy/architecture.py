@@ -40,7 +40,7 @@ class Architecture:
         self.observations = ObservationCodec(observation_space, origin, pools=policy == "pooled")
         self.actions = ActionCodec(action_space, squash)
         if policy == "pooled" and not self.observations.blocks:
-            raise UsageError(f"policy=pooled needs a uint8 picture, and {observation_space} has none; use policy=mlp")
+            raise UsageError(f"policy=pooled needs a uint8 picture of 16x16 or more, not {observation_space}; use mlp")
         if policy == "cnn" and not _can_be_convolved(observation_space):
             raise UsageError(f"policy=cnn needs a Box of 2 or 3 dimensions, not {observation_space}; use policy=mlp")
         if policy == "recurrent" and not hidden:

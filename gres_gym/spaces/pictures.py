@@ -10,14 +10,21 @@ from gymnasium import spaces
 
 from gres_gym.arrays import Array, like, to_numpy
 
-_LEAST_PIXELS = 256
+_LEAST_SIDE = 16
+"""A narrower array is more likely a table, or a stack of memories, whose neighbours have nothing in common."""
 _MOST_CODES = 32
+
+
+def _plane(shape: tuple[int, ...]) -> int:
+    """The first of the two neighbouring axes that span a picture."""
+    return max(range(len(shape) - 1), key=lambda first: min(shape[first : first + 2]))
 
 
 def is_picture(leaf: Any, samples: Sequence[Any] = ()) -> bool:
     """Whether it is a large array of bytes, and neither its bounds nor these samples say that they are codes."""
-    is_large = isinstance(leaf, spaces.Box) and len(leaf.shape) > 1 and math.prod(leaf.shape) >= _LEAST_PIXELS
-    return is_large and holds_brightness(leaf, samples)
+    if not isinstance(leaf, spaces.Box) or len(leaf.shape) < 2:
+        return False
+    return min(leaf.shape[_plane(leaf.shape) :][:2]) >= _LEAST_SIDE and holds_brightness(leaf, samples)
 
 
 def holds_brightness(leaf: Any, samples: Sequence[Any]) -> bool:
@@ -38,8 +45,7 @@ class Blocks:
     """Means over the smallest square blocks that leave at most `most` numbers. Colours and frames stay apart."""
 
     def __init__(self, shape: tuple[int, ...], most: int) -> None:
-        # The picture's plane is the neighbouring pair of axes that is largest.
-        axis = max(range(len(shape) - 1), key=lambda first: min(shape[first : first + 2]))
+        axis = _plane(shape)
         (height, width), self._depth = shape[axis : axis + 2], math.prod(shape[axis + 2 :])
         planes = math.prod(shape) // (height * width)
         self.side = next(

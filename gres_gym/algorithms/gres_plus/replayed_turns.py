@@ -44,7 +44,7 @@ _TARGET_NOISE, _PESSIMISM = 0.1, 0.35
 """A target's action is smoothed as in TD3. Its value lies this far from the two critics' mean to the lower one."""
 _GAP = 0.5
 _PULL, _CENTRING = 0.25, 0.1
-"""How strongly a lone number is drawn to the one that was played, and any to the middle of its range."""
+"""How strongly a number is drawn to the one that was played, and to the middle of its range."""
 _ACTION_WEIGHT = 2.0
 """Most of an action follows from the state. The little that does not is what the critic is there for."""
 
@@ -239,7 +239,8 @@ class ReplayedTurns(Stateful):
         slopes *= 1.3 / (squares**0.5 + 0.3 * xp.mean(squares) ** 0.5 + 1e-30)
         excess = outputs - numbers  # An output beyond its limit goes no further, and is drawn back.
         slopes = slopes * (excess * slopes <= 0) - 0.3 * excess
-        # The critic knows only the actions near those that were played, and noise explores little at a limit.
+        # The critic knows only the actions near those that were played, the less so the more numbers they have.
+        # And noise explores little at a limit.
         pull = _PULL * min(numbers.shape[1], 8) ** 0.5
         return slopes + pull * (rows.numbers - numbers) - _CENTRING * pace * numbers
 
