@@ -125,11 +125,13 @@ def test_remembered_terminations_get_the_present_refund():
     np.testing.assert_allclose(scorer.critic.values(standardised), [6.4, 6], atol=0.05)
 
 
-def test_a_reward_for_ever_is_worth_the_horizon(rng):
-    settings = GresPlusSettings(population=16, group_size=4, gamma=0.999)
+@pytest.mark.parametrize(("foresight_steps", "horizon"), [(1, 1000), (128, 1000), (256, 100), (10**9, 10)])
+def test_the_horizon_grows_geometrically_from_ten_steps(rng, foresight_steps, horizon):
+    # With a reward of 1 for ever, the value is the horizon. One round is 128 steps.
+    settings = GresPlusSettings(population=16, group_size=4, gamma=0.999, foresight_steps=foresight_steps)
     scorer, seen, never = Advantages(settings, 1, 0, CPU), np.zeros((4, 32, 1), np.float32), np.zeros((4, 32), bool)
     scorer.score(steps_of(seen, seen, seen[..., :0], np.ones((4, 32)), never, never, ~never), 3.0, 0.0, 0.0, rng)
-    assert scorer.critic.values(np.float32([[0, 0, 1]])) == pytest.approx(1000, rel=1e-3)
+    assert scorer.critic.values(np.float32([[0, 0, 1]])) == pytest.approx(horizon, rel=1e-3)
 
 
 def test_flat_rewards_earn_no_credit():
@@ -216,7 +218,7 @@ def test_a_whitened_step_moves_the_outputs_by_one(rng, fan_in):
 
 
 def mean_return(folder, env, steps, preset=False, wrappers=(), **settings):
-    settings |= {"eval_episodes": 10, "replay_ratio": 0}
+    settings |= {"eval_episodes": 10, "validation_episodes": 2, "replay_ratio": 0}
     return train(
         "gres-plus", env, steps=steps, seed=1000, preset=preset, settings=settings, wrappers=wrappers, workers=1,
         out=folder,

@@ -27,7 +27,6 @@ _RETIRED_SETTINGS = {
     "damping": 0.2,
     "drift_steps": 200,
     "early_noise": 1.0,
-    "foresight_steps": 1,
     "hidden_scale": 0.5,
     "late_noise": 0.5,
     "noise_cost": 0.12,

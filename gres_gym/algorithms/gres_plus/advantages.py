@@ -18,6 +18,7 @@ from gres_gym.state import Stateful
 MOST_INPUTS = 128
 """Wider observations reach the critic through a fixed random projection."""
 _SHORT_EPISODE = 128
+_FIRST_DISCOUNT = 0.9
 MOST_REPLAYED = 16_384
 """Rows in one update. More would teach so small a critic nothing."""
 _N_STEPS = 8
@@ -27,6 +28,8 @@ _N_STEPS = 8
 class CriticSettings(EvolutionSettings):
     gamma: Momentum | None = None
     """The discount. By default 0.997; less for short truncated episodes, and more where all reward comes last."""
+    foresight_steps: Count = 1
+    """The discount rises from 0.9, where a critic learns fast, to its full value over so many steps. 1 is at once."""
     gae_lambda: Share | None = None
     """The λ of the advantage estimate; lower trusts the critic more. By default 0.82, or 0.93 if reward comes last."""
     critic_width: Count | None = None
@@ -180,7 +183,9 @@ class Advantages(Stateful):
         self.truncations += int((record.truncated & ~record.terminated).sum())
         if self.rewards_at_end:
             return self._long
-        discount = self.usual.gamma
+        discount, youth = self.usual.gamma, 1 - self.steps / self._settings.foresight_steps
+        if youth > 0 and discount > _FIRST_DISCOUNT:
+            discount = 1 - (1 - discount) ** (1 - youth) * (1 - _FIRST_DISCOUNT) ** youth
         if self._settings.gamma is None and self.steps <= _SHORT_EPISODE * self.truncations:
             # Beyond a time limit there is no data, only the critic's own guess, and that can feed on itself.
             # A power of two keeps the discount steady: a mix of discounts in the buffer would look like reward.
