@@ -50,12 +50,9 @@ _FOR_REWARD_AT_END = _Horizon(gamma=0.9999, gae_lambda=0.93, window=20_000)
 
 def horizons(settings: CriticSettings) -> tuple[_Horizon, _Horizon]:
     """For the usual case, and for reward that comes only at the end. What the settings give stands in both."""
-    given, round_steps = (settings.gamma, settings.gae_lambda, None), settings.population * settings.turn_length
-    both = [
-        _Horizon._make(d if x is None else x for x, d in zip(given, defaults, strict=True))
-        for defaults in (_USUAL, _FOR_REWARD_AT_END)
-    ]
-    usual, long = (horizon._replace(window=max(horizon.window, round_steps)) for horizon in both)
+    given = settings.model_dump(include={"gamma", "gae_lambda"}, exclude_none=True)
+    round_steps = settings.population * settings.turn_length
+    usual, long = (x._replace(window=max(x.window, round_steps), **given) for x in (_USUAL, _FOR_REWARD_AT_END))
     return usual, long
 
 
