@@ -38,7 +38,6 @@ CASES: list[tuple[str, str, str, int, dict[str, Any]]] = [
 # A long schedule keeps every generation like the first, however many fit into the time. 0.1.0 had no replay.
 _TIMED = """
 import json, sys, common, gres_gym
-from itertools import product
 from pathlib import Path
 algo, env, backend, workers, settings = json.loads(sys.argv[1])
 settings |= {"decay_steps": 10**10}
