@@ -1,7 +1,7 @@
 """What earlier releases stored opens whole. The fixtures were written by those releases, and are never written again.
 
 format-1-more has what 0.1.0's own fixtures lack: a comparison cut off before its second run had saved anything,
-a search, a run with a wrapper, and the actions that 0.1.0 gave for each policy.
+a search, a run with a wrapper, a run on category codes, and the actions that 0.1.0 gave for each policy.
 """
 
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from test_methods import EVOLUTION
-from toys import weights
+from toys import Codes, weights
 
 from gres_gym import GresError, evaluate, export, load, report, resume, resume_comparison, tune
 from gres_gym.runs.folder import RunFolder
@@ -60,6 +60,14 @@ def test_a_format_1_run_keeps_its_kwargs_its_wrapper_and_its_search_state(train)
     resume(folder, steps=20_000, callbacks=note)
     train("cma-es", "Pendulum-v1", steps=20_000, callbacks=note, **options)
     np.testing.assert_allclose(*seen, atol=1e-4)
+
+
+def test_a_format_1_run_goes_on_seeing_its_observations_as_it_did():
+    """A new run would scale both of these features up, by 50 and by 350 times as much."""
+    folder, seen = copy("format-1-more/codes"), []
+    for steps in (400, 600):  # The second time, the checkpoint is one of today's format.
+        resume(folder, env=Codes, steps=steps, callbacks=[lambda now: seen.append(now.policy().scaling.scale)])
+    np.testing.assert_allclose([seen[0], seen[-1]], [[1 / 25, 1e6]] * 2, rtol=1e-4)
 
 
 def test_training_on_says_which_stored_settings_no_longer_apply(caplog):

@@ -75,6 +75,25 @@ class Spot(Echo):
         return picture
 
 
+class Codes(gym.Env):
+    """Shows a category code in a byte, as grid worlds do, and a number in tiny units."""
+
+    observation_space = spaces.Dict(code=spaces.Box(0, 255, (1,), np.uint8), tiny=spaces.Box(-1, 1, (1,)))
+    action_space = spaces.Discrete(2)
+
+    def show(self):
+        self.bit = int(self.np_random.integers(2))
+        return {"code": np.uint8([1 + self.bit]), "tiny": np.float32([1e-8 * self.np_random.random()])}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.show(), {}
+
+    def step(self, action):
+        reward = float(action == self.bit)
+        return self.show(), reward, True, False, {}
+
+
 class Reusing(Echo):
     buffer = None
 

@@ -45,7 +45,7 @@ class Scaling(NamedTuple):
 class Normaliser(Stateful):
     """The running mean and variance of all observations seen in training."""
 
-    checkpoint_keys: ClassVar = {"count": "count", "sums": "sums"}
+    checkpoint_keys: ClassVar = {"count": "count", "sums": "sums", "least_variance": "_least_variance"}
 
     def __init__(self, codec: ObservationCodec, reference: Array, first_observations: Sequence[Any] = ()) -> None:
         """Its arrays live where `reference` does."""

@@ -8,8 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from gres_gym.runs.values import OBJECT, encoded
+from gres_gym.spaces.observations import ObservationCodec
 from gres_gym.state import State
 
 FORMAT = 2
@@ -131,6 +133,20 @@ def _checkpoint(data: Data, tensors: State) -> tuple[Data, State]:
         kept["learner.method.parent"] = state["learner.method.average"]
         state = {key: value for key, value in state.items() if not key.startswith("learner.method.")} | kept
     return data | {"chunks": []}, state
+
+
+def with_normaliser_floors(state: State, codec: ObservationCodec) -> State:
+    """Format 1 left the floors out of a checkpoint, as the space alone gave them. The policy is used to those."""
+    if "learner.normaliser.sums" not in state or "learner.normaliser.least_variance" in state:
+        return state
+
+    def floor(leaf: Any) -> float:
+        if isinstance(leaf, Box) and np.issubdtype(leaf.dtype, np.floating):
+            return 1e-6
+        return 25.0 if isinstance(leaf, Box) and leaf.dtype == np.uint8 and leaf.high.min() == 255 else 0.1
+
+    floors = np.repeat([floor(leaf) for _, leaf in codec.leaves], codec.sizes)
+    return state | {"learner.normaliser.least_variance": floors**2}
 
 
 def _comparison(data: Data, tensors: State) -> tuple[Data, State]:

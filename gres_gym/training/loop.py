@@ -15,6 +15,7 @@ from gres_gym.rollout.placement import open_pool
 from gres_gym.rollout.workers import Setup, WorkerPool
 from gres_gym.runs.folder import RunFolder
 from gres_gym.runs.policy_file import write_policy
+from gres_gym.runs.migrations import with_normaliser_floors
 from gres_gym.runs.summary import Evaluation, Point, Run
 from gres_gym.seeding import SCORING, episode_seeds
 from gres_gym.state import State, Stateful, prefixed, section
@@ -106,7 +107,7 @@ class _Loop(Stateful):
         self._next_checkpoint = perf_counter() + self._job.settings.checkpoint_seconds
         self._at_cut: _Snapshot | None = None
         if saved := folder.checkpoint():
-            self._rows, state = saved
+            self._rows, state = saved[0], with_normaliser_floors(saved[1], self._job.architecture.observations)
             self.restore(self.state() | state)
             self._repeated_steps += learner.restore(section("learner", state))
         if folder.finished:  # The last checkpoint came before the last evaluations.
