@@ -8,7 +8,7 @@ from gres_gym import train
 from gres_gym.algorithms.gres_plus.advantages import Advantages, discounted_sums, n_step_rows
 from gres_gym.algorithms.gres_plus.critic import Critic, TDBatch
 from gres_gym.algorithms.gres_plus.exploration import Exploration, harm_of_noise
-from gres_gym.algorithms.gres_plus.method import GresPlusSettings
+from gres_gym.algorithms.gres_plus.method import GresPlus, GresPlusSettings
 from gres_gym.algorithms.gres_plus.projection import MOST_WHITENED, Whitener, clipped_change, projected, with_ones
 from gres_gym.algorithms.gres_plus.replay import NStepRows, ReplayBuffer
 from gres_gym.rollout.trajectory import Transitions
@@ -314,6 +314,19 @@ class Bandit(gym.Env):
 @pytest.mark.parametrize("credit", ["advantage", "own", "paper"])
 def test_learns_one_step_episodes(tmp_path, credit):
     assert mean_return(tmp_path, Bandit, 15_000, credit=credit, sigma=0.3) > -0.1
+
+
+@pytest.mark.parametrize(
+    ("features", "actions", "defaults"),
+    [
+        (3, gym.spaces.Box(-1, 1, (1,)), {"learning_rate": 0.2}),
+        (8, gym.spaces.Box(-1, 1, (2,)), {"learning_rate": 0.16}),
+        (8, gym.spaces.Discrete(2), {}),
+        (17, gym.spaces.Box(-1, 1, (6,)), {"hidden": (128,)}),
+    ],
+)
+def test_defaults_follow_the_size_of_the_task(features, actions, defaults):
+    assert GresPlus.defaults_for(gym.spaces.Box(-1, 1, (features,)), actions) == defaults
 
 
 class Hoard(gym.Env):

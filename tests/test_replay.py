@@ -12,7 +12,7 @@ from gres_gym import resume
 from gres_gym.algorithms.base import Problem
 from gres_gym.algorithms.gres_plus.action_critic import ActionCritic, Preconditioner, Sizes
 from gres_gym.algorithms.gres_plus.action_layout import ActionLayout
-from gres_gym.algorithms.gres_plus.experience import MOST_BYTES, Experience, Rows, rows_of
+from gres_gym.algorithms.gres_plus.experience import MOST_BYTES, Experience, Rows, fitting_gamma, fitting_span, rows_of
 from gres_gym.algorithms.gres_plus.forecast import Changes
 from gres_gym.algorithms.gres_plus.handover import DROPPED, KEPT, ON_TRIAL, WARMING, Handover
 from gres_gym.algorithms.gres_plus.method import GresPlus, GresPlusSettings
@@ -54,7 +54,7 @@ def segment(is_masked):
     record.observations[0, :, 0], record.next_observations[0, :, 0], record.rewards[0] = index, index + 100, 1
     record.terminated[0, [1, 4]], record.truncated[0, 3], record.valid[0, 4] = True, True, False
     record.forbidden[0, 8, 1] = is_masked
-    return rows_of(record, ActionLayout(architecture.actions, CPU), 0.5)
+    return rows_of(record, ActionLayout(architecture.actions, CPU), 3, 0.5)
 
 
 def test_rows_bootstrap_a_truncation_but_not_a_termination():
@@ -69,6 +69,17 @@ def test_rows_are_left_out_where_the_next_mask_is_unknown():
     rows = segment(is_masked=True)
     assert rows.starts[:, 0].tolist() == [0, 1, 5]
     assert rows.forbidden_at_end[-1].tolist() == [False, True]
+
+
+@pytest.mark.parametrize(("period", "span", "gamma"), [(8, 3, 0.99), (35, 5, 0.99535), (350, 8, 0.997)])
+def test_a_slower_env_gets_longer_rows_and_looks_further_ahead(period, span, gamma):
+    """A sine moves by its own deviation in period/2π steps. Features that stand still, and units, play no part."""
+    record = Transitions.blank(Architecture(spaces.Box(-1, 1, (7,)), MIXED), 2, 700)
+    wave = np.sin(2 * np.pi / period * np.arange(701))[:, None] * [1e-25, 1, 1e25]
+    record.observations[1, :, 3:] = record.next_observations[1, :, 3:] = 9
+    record.observations[..., :3], record.next_observations[..., :3] = wave[:-1], wave[1:]
+    assert (fitting_span(record), fitting_gamma(span, True)) == (span, pytest.approx(gamma, abs=1e-5))
+    assert fitting_gamma(span, False) == 0.99
 
 
 def test_experience_keeps_the_latest_rows(rng):
@@ -163,9 +174,50 @@ def test_tensors_take_the_same_steps_as_arrays(rng, features):
         replay = ReplayedTurns(settings, architecture, 0, parent)
         replay.handover.stage, replay.updates = KEPT, 32
         replay.remember(record.to(device), 256)
-        parents.append(np.asarray(replay.improve(parent, Scaling.identity(features), 556, np.random.default_rng(1))))
+        moved, _ = replay.improve(parent, parent, Scaling.identity(features), 556, np.random.default_rng(1))
+        parents.append(np.asarray(moved))
     assert abs(parents[0] - first).max() > 0.05
     np.testing.assert_allclose(*parents, atol=5e-3)
+
+
+def remembering(rng, terminates=False):
+    """Replay with 4,096 steps of a task whose reward is the number played, and a parent for it."""
+    architecture = Architecture(spaces.Box(-1, 1, (8,)), spaces.Box(-1, 1, (1,)), hidden=(8,))
+    record, parent = Transitions.blank(architecture, 8, 512), architecture.network.initial(rng)
+    for values in (record.observations, record.next_observations, record.actions):
+        values[:] = rng.uniform(-1, 1, values.shape)
+    record.rewards[:], record.terminated[0, 0] = record.actions[..., 0], terminates
+    settings = GresPlusSettings(decay_steps=10**6, replay_start=1, replay_ratio=8, critic_width=16)
+    replay = ReplayedTurns(settings, architecture, 0, parent)
+    replay.handover.stage = KEPT
+    replay.remember(record, 4096)
+    return replay, parent
+
+
+@pytest.mark.parametrize(("steps", "share"), [(1000, 0.3), (400_000, 500 / 6000)])
+def test_the_mean_policy_looks_further_back_as_replay_goes_on(rng, steps, share):
+    replay, first = remembering(rng)
+    replay.paid_steps = steps - 500
+    parent, mean = replay.improve(first, first, Scaling.identity(8), steps, rng)
+    assert abs(parent - first).max() > 0.05
+    np.testing.assert_allclose(mean - first, share * (parent - first), atol=1e-4)
+
+
+def test_members_in_the_env_surround_the_mean_policy():
+    architecture = Architecture(spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (1,)), hidden=(8,))
+    settings = GresPlusSettings(decay_steps=1000)
+    method = GresPlus(np.zeros(architecture.size, np.float32), settings, 0, Problem(architecture, 100))
+    method.replay.handover.stage, method.average = KEPT, method.parent + 5
+    np.testing.assert_allclose(np.asarray(method.ask()).mean(axis=0), 5, atol=0.2)
+
+
+@pytest.mark.parametrize(("terminates", "value"), [(False, 100), (True, 65)])
+def test_targets_lean_to_the_lower_critic_only_where_episodes_terminate(rng, monkeypatch, terminates, value):
+    (replay, parent), fitted = remembering(rng, terminates), []
+    replay.critic.target[3][0] = 200
+    monkeypatch.setattr(replay.critic, "fit", lambda inputs, readout, targets, *_: fitted.append(targets))
+    replay.improve(parent, parent, Scaling.identity(8), 64, rng)
+    assert np.median(fitted) == pytest.approx(0.99**3 * value, abs=0.5)
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ from gres_gym.policy.policy import Policy
 from gres_gym.rollout.placement import open_pool
 from gres_gym.rollout.workers import Setup, WorkerPool
 from gres_gym.runs.folder import RunFolder
-from gres_gym.runs.policy_file import write_policy
 from gres_gym.runs.migrations import with_normaliser_floors
+from gres_gym.runs.policy_file import write_policy
 from gres_gym.runs.summary import Evaluation, Point, Run
 from gres_gym.seeding import SCORING, episode_seeds
 from gres_gym.state import State, Stateful, prefixed, section

@@ -11,12 +11,13 @@ from gres_gym.rollout.trajectory import Transitions
 from gres_gym.state import State, Stateful
 
 MOST_BYTES = 2**29
-N_STEPS = 3
+_LEAST_SPAN, _MOST_SPAN = 3, 8
 """The steps of real reward in a target. More would say too much about the noise and the policies of the past."""
+_LEAST_GAMMA, _MOST_GAMMA = 0.99, 0.997
 
 
 class Rows(NamedTuple):
-    """Runs of up to N_STEPS steps, one a row. Observations are raw, as the normaliser moves on."""
+    """Runs of a few steps, one a row. Observations are raw, as the normaliser moves on."""
 
     starts: Array
     ends: Array
@@ -30,14 +31,28 @@ class Rows(NamedTuple):
     """On the value of the end: 0 after a termination."""
 
 
-def rows_of(record: Transitions, layout: ActionLayout, gamma: float) -> Rows:
-    """Join each valid step with those after it, as far as the episode and the segment go."""
+def fitting_span(record: Transitions) -> int:
+    """The steps in a row: as many as the median feature takes to move by its own deviation, within limits."""
+    starts, ends = (to_numpy(side[record.valid]) for side in (record.observations, record.next_observations))
+    paces = np.mean(np.square(ends - starts, dtype=np.float64), axis=0)
+    moves = paces > 0  # A goal or a map says nothing about time.
+    times = np.sqrt(starts.var(axis=0, dtype=np.float64)[moves] / paces[moves])
+    return int(np.median(times).clip(_LEAST_SPAN, _MOST_SPAN)) if len(times) else _LEAST_SPAN
+
+
+def fitting_gamma(span: int, terminates: bool) -> float:
+    """The less happens in a step, the more steps ahead a fall must be seen. With no falls, that only slows learning."""
+    return min(1 - (1 - _LEAST_GAMMA) * (_LEAST_SPAN / span) ** 1.5, _MOST_GAMMA) if terminates else _LEAST_GAMMA
+
+
+def rows_of(record: Transitions, layout: ActionLayout, span: int, gamma: float) -> Rows:
+    """Join each valid step with those after it, up to `span` in all, as far as the episode and the segment go."""
     xp, is_break = namespace(record.valid), record.terminated | record.truncated
     is_break[:, -1] = True
     steps = {name: value.reshape(-1, *value.shape[2:]) for name, value in record.arrays().items() if value.shape[-1]}
     is_break, firsts = is_break.reshape(-1), xp.nonzero(steps["valid"])[0]
     lasts, returns = firsts, steps["rewards"][firsts]
-    for ahead in range(1, N_STEPS):
+    for ahead in range(1, span):
         goes_on = ~is_break[lasts]
         lasts = lasts + goes_on
         returns = returns + gamma**ahead * goes_on * steps["rewards"][lasts]

@@ -24,7 +24,7 @@ from gres_gym.algorithms.gres_plus.experience import row_bytes
 from gres_gym.algorithms.gres_plus.exploration import Exploration, ExplorationSettings
 from gres_gym.algorithms.gres_plus.handover import SMALL_TASK
 from gres_gym.algorithms.gres_plus.projection import Whitener, clipped_change, projected, with_ones
-from gres_gym.algorithms.gres_plus.replayed_turns import ReplayedTurns, ReplaySettings, can_replay, capacity
+from gres_gym.algorithms.gres_plus.replayed_turns import USUAL_RATE, ReplayedTurns, ReplaySettings, can_replay, capacity
 from gres_gym.algorithms.settings import Count, NonNegative, Positive, Share, Widths
 from gres_gym.arrays import Array, like, namespace
 from gres_gym.errors import UsageError
@@ -37,6 +37,7 @@ from gres_gym.spaces.actions import ActionCodec
 from gres_gym.spaces.observations import ObservationCodec
 from gres_gym.turns.credit import credit_rule
 
+_HIGHEST_RATE = 0.2
 _CREDIT_LIMIT = 4.0
 _HIDDEN_SCALE, _HIDDEN_PACE = 0.5, 0.6
 """Hidden layers get less noise, and step less far for it, as most of it never reaches the action."""
@@ -67,8 +68,8 @@ class GresPlusSettings(ExplorationSettings, CriticSettings, ReplaySettings):
     """Members who take turns in one env."""
     turn_length: Count = 8
     """Steps in a turn."""
-    learning_rate: Positive = 0.08
-    """How far a step moves a layer's outputs, root mean square. It is scaled by layer as sigma is."""
+    learning_rate: Positive = USUAL_RATE
+    """How far a step moves a layer's outputs, root mean square. Without a preset, small Box tasks get up to 0.2."""
     decay: Share = 0.9
     """The share of the learning rate that is gone after decay_steps."""
     credit: Literal["advantage", "paper", "own", "team"] = "advantage"
@@ -148,8 +149,14 @@ class GresPlus(Method):
 
     @classmethod
     def defaults_for(cls, observation_space: Space, action_space: Space) -> dict[str, Any]:
-        is_large = flatdim(observation_space) * ActionCodec(action_space).outputs > 2 * SMALL_TASK
-        return {"hidden": (128,)} if is_large else {}
+        actions = ActionCodec(action_space)
+        smallness = 2 * SMALL_TASK / (flatdim(observation_space) * actions.outputs)
+        if smallness < 1:
+            return {"hidden": (128,)}
+        if actions.is_choice.any():  # A long step can settle a choice for good, before its rivals have been tried.
+            return {}
+        # The fewer things a generation has to tell apart, the further its direction can be trusted.
+        return {"learning_rate": round(min(USUAL_RATE * math.sqrt(smallness), _HIGHEST_RATE), 3)}
 
     @classmethod
     def memory_needed(cls, settings: Any, size: int) -> int:
@@ -204,7 +211,7 @@ class GresPlus(Method):
 
     def sample(self, rng: np.random.Generator) -> Population:
         if self._replaying:
-            return self.gaussian(rng, self._replaying.sigma(self.steps))
+            return replace(self.gaussian(rng, self._replaying.sigma(self.steps)), parent=self.average)
         sigma, drift = self._sigma * self._scales, self.settings.drift
         population = self.gaussian(rng, math.sqrt(1 - drift) * sigma)
         return replace(population, centres=self.parent + math.sqrt(drift) * sigma * self.exploration.drifts)
@@ -224,8 +231,7 @@ class GresPlus(Method):
         return partial(self._improve, replay, scaling) if replay and replay.experience.count else None
 
     def _improve(self, replay: ReplayedTurns, scaling: Scaling) -> None:
-        self.parent = replay.improve(self.parent, scaling, self.steps, self._rng)
-        self.average = self.average + (1 - _AVERAGING) * (self.parent - self.average)
+        self.parent, self.average = replay.improve(self.parent, self.average, scaling, self.steps, self._rng)
 
     def learn(self, plan: Plan, trajectory: Trajectory, scaling: Scaling) -> None:
         assert trajectory.transitions is not None

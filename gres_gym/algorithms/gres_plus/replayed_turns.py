@@ -2,13 +2,21 @@
 
 import math
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from gres_gym.algorithms.gres_plus.action_critic import ActionCritic, Preconditioner, Sizes
 from gres_gym.algorithms.gres_plus.action_layout import ActionLayout
-from gres_gym.algorithms.gres_plus.experience import MOST_BYTES, Experience, Rows, row_bytes, rows_of
+from gres_gym.algorithms.gres_plus.experience import (
+    MOST_BYTES,
+    Experience,
+    Rows,
+    fitting_gamma,
+    fitting_span,
+    row_bytes,
+    rows_of,
+)
 from gres_gym.algorithms.gres_plus.forecast import FORECASTS, Changes
 from gres_gym.algorithms.gres_plus.handover import DROPPED, WARMING, Handover
 from gres_gym.algorithms.gres_plus.projection import with_ones
@@ -28,25 +36,27 @@ _WIDEST_ROUND = 4096
 _LEAST_WINDOW = 10_000
 _POLICY_DELAY = 3
 """The critic's updates for each of the policy's."""
-_GAMMA = 0.99
 _DECAY = 0.8
 """The share of the step lengths that is gone at the end of the budget."""
 _SETTLING, _POLICY_SETTLING = 20_000, 10_000
-"""Whatever the budget, steps also shrink as 1/√updates, once there have been about so many."""
+"""Whatever the budget, steps and the pull also shrink as 1/√updates, once there have been about so many."""
+USUAL_RATE = 0.08
+"""The default learning_rate. Replay takes no more, as longer steps only make its policy wander."""
 _POLICY_PACE = 0.4
 """The length of the policy's steps, as a share of learning_rate."""
+_MEAN_SPAN, _MOST_MEAN_SHARE = 0.015, 0.3
+"""The mean policy looks back over this share of replay's steps so far, and over a few generations at least."""
 _MEMBERS, _UNIT_NOISE = 4, 0.3
 _NUMBER_NOISE, _OPTION_NOISE, _NOISE_DECAY = 0.2, 0.25, 0.7
 """The deviations of an output in the env, and the share of them that is gone at the end of the budget."""
 _TEMPERATURE = 0.25
 """Choices are also drawn at random. On states that look alike, members would only repeat one cycle of actions."""
-_TARGET_NOISE, _PESSIMISM = 0.1, 0.35
-"""A target's action is smoothed as in TD3. Its value lies this far from the two critics' mean to the lower one."""
+_PESSIMISM = 0.35
+"""Where episodes terminate, a target's value lies this far from the two critics' mean to the lower one."""
 _GAP = 0.5
 _PULL, _CENTRING = 0.25, 0.1
 """How strongly a number is drawn to the one that was played, and to the middle of its range."""
-_ACTION_WEIGHT = 2.0
-"""Most of an action follows from the state. The little that does not is what the critic is there for."""
+_USUAL_WEIGHT, _DEPARTURE_WEIGHT = 2.0, 5.0
 
 
 class ReplaySettings(EvolutionSettings):
@@ -96,6 +106,29 @@ def _forward(layers: list[Array], inputs: Array, act: Any) -> list[Array]:
     return values
 
 
+class _Batch(NamedTuple):
+    """Rows with standardised observations, and the numbers that the mean policy would play on them.
+
+    The critic gets an action as those numbers and the departure from them. Given the action whole, it would use it to
+    tell states apart, and its slope would no longer say what the action brings about.
+    """
+
+    rows: Rows
+    usual: Array
+    usual_at_end: Array
+
+    def inputs(self, numbers: Array) -> Array:
+        return _critic_inputs(self.rows.starts, self.usual, numbers)
+
+    def inputs_at_end(self) -> Array:
+        return _critic_inputs(self.rows.ends, self.usual_at_end, self.usual_at_end)
+
+
+def _critic_inputs(observations: Array, usual: Array, numbers: Array) -> Array:
+    xp, departures = namespace(observations), _DEPARTURE_WEIGHT * (numbers - usual)
+    return xp.concat([observations, _USUAL_WEIGHT * usual, departures, xp.ones_like(observations[:, :1])], axis=1)
+
+
 class ReplayedTurns(Stateful):
     checkpoint_keys: ClassVar = {
         "handover": "handover",
@@ -106,6 +139,9 @@ class ReplayedTurns(Stateful):
         "updates": "updates",
         "paid_steps": "paid_steps",
         "feature_size": "_feature_size",
+        "span": "span",
+        "gamma": "gamma",
+        "terminates": "_terminates",
     }
 
     def __init__(self, settings: Any, architecture: Architecture, seed: int, parent: Array) -> None:
@@ -116,8 +152,7 @@ class ReplayedTurns(Stateful):
         self._layout = layout = ActionLayout(architecture.actions, parent)
         self.handover = Handover(settings.replay_start, settings.decay_steps, network.inputs * network.outputs)
         self.experience = Experience(capacity(settings, architecture), network.inputs, layout)
-        inputs = network.inputs + len(layout.numbers) + 1
-        is_small = inputs <= 8
+        inputs, is_small = network.inputs + 2 * len(layout.numbers) + 1, network.inputs + len(layout.numbers) < 8
         width = settings.critic_width or (64 if is_small else 128)
         # A policy finds the errors of a critic over a Box, so a second one checks it. Choices need the optimism.
         networks = 2 if len(layout.numbers) and not is_small else 1
@@ -127,6 +162,7 @@ class ReplayedTurns(Stateful):
         self.changes = Changes(network.inputs, np.random.default_rng([seed, 2, 4]), parent) if forecasts else None
         self.preconditioners = [Preconditioner(layer) for layer in network.matrices(parent)]
         self.updates, self.paid_steps, self._feature_size = 0, 0, like(parent, np.ones(1, np.float32))
+        self.span, self.gamma, self._terminates = 0, 0.0, False
         # Inverses cost the cube of a layer's inputs.
         self._refresh_interval = 64 if inputs < 100 else 128
         noise = np.zeros(len(parent), np.float32)
@@ -144,7 +180,9 @@ class ReplayedTurns(Stateful):
         return max(own, self._settings.action_noise)
 
     def _noise_left(self, steps: int) -> float:
-        return 1 - _NOISE_DECAY * self.handover.progress(steps)
+        left = 1 - _NOISE_DECAY * self.handover.progress(steps)
+        # A slope shows only through noise, but what is known of an option stays known.
+        return left if len(self._layout.numbers) else left * self._settled(_SETTLING)
 
     def _settled(self, updates: int) -> float:
         return (1 + self.updates / updates) ** -0.5
@@ -152,46 +190,55 @@ class ReplayedTurns(Stateful):
     def remember(self, record: Transitions, steps: int) -> None:
         """Keep these steps, which bring the run to `steps`, unless they would never be replayed."""
         start, settings = self.handover.start, self._settings
+        self._terminates = self._terminates or bool((record.terminated & record.valid).any())
         if self.handover.stage == DROPPED:
             self.experience.count = 0
         elif steps > start - _window(start):
             record = replace(record, rewards=record.rewards + settings.reward_shift)
-            gamma = _GAMMA if settings.gamma is None else settings.gamma
-            self.experience.add(rows_of(record, self._layout, gamma))
+            if not self.span:  # Once, as a mix of discounts would look like reward.
+                self.span = fitting_span(record)
+                self.gamma = fitting_gamma(self.span, self._terminates) if settings.gamma is None else settings.gamma
+            self.experience.add(rows_of(record, self._layout, self.span, self.gamma))
 
-    def improve(self, parent: Array, scaling: Scaling, steps: int, rng: np.random.Generator) -> Array:
-        """The parent after the updates that the steps since the last call pay for, in a run of `steps` so far."""
-        settings, pace = self._settings, 1 - _DECAY * self.handover.progress(steps)
+    def improve(
+        self, parent: Array, mean: Array, scaling: Scaling, steps: int, rng: np.random.Generator
+    ) -> tuple[Array, Array]:
+        """The parent and its running mean, after the updates that the steps since the last call pay for.
+
+        The parent follows every swing of the critic, so it is the mean that plays, and that the critic values.
+        """
+        settings, pace, start = self._settings, 1 - _DECAY * self.handover.progress(steps), self.handover.start
         ratio = settings.replay_ratio or _usual_ratio(max(settings.decay_steps, steps), self.critic.sizes.inputs)
-        count = int(steps * ratio / BATCH) - int(max(self.paid_steps, self.handover.start) * ratio / BATCH)
-        self.paid_steps = steps
-        layers = [matrix * len(matrix) ** -0.5 for matrix in self._network.matrices(parent)]
+        paid, self.paid_steps = max(self.paid_steps, start), steps
+        count = int(steps * ratio / BATCH) - int(paid * ratio / BATCH)
+        layers, mean_layers = ([x * len(x) ** -0.5 for x in self._network.matrices(own)] for own in (parent, mean))
         scaling = scaling._replace(mean=like(parent, scaling.mean), scale=like(parent, scaling.scale))
 
-        def rows_at(places: Array) -> Rows:
+        def batch_at(places: Array) -> _Batch:
             rows = self.experience.at(places)
-            return rows._replace(starts=scaling.apply(rows.starts), ends=scaling.apply(rows.ends))
+            rows = rows._replace(starts=scaling.apply(rows.starts), ends=scaling.apply(rows.ends))
+            return _Batch(rows, self._numbers(mean_layers, rows.starts), self._numbers(mean_layers, rows.ends))
 
         for places in self.experience.draw((count, BATCH), _window(steps), rng):
             if self.updates % self._refresh_interval == 0 or self.updates in (4, 12, 32):
-                self._refresh(layers, rows_at(self.experience.draw((4 * BATCH,), _window(steps), rng)))
-            rows = rows_at(places)
-            inputs, readout, regrets = _critic_inputs(rows.starts, rows.numbers), self._layout.readout(rows.taken), None
-            targets = self._targets(layers, rows, rng)
-            if len(self._layout.options):
-                # Advantage learning (Bellemare et al., 2016) widens the gaps between options, and keeps the best.
-                xp = namespace(inputs)
-                regrets = self._layout.regrets(xp.mean(self.critic.outputs(inputs), axis=0), rows.forbidden)
-                targets -= _GAP * xp.vecdot(regrets, rows.taken)
-            changes = self.changes.between(rows.starts, rows.ends) if self.changes else None
-            self.critic.fit(inputs, readout, targets, pace * self._settled(_SETTLING), changes)
+                self._refresh(layers, batch_at(self.experience.draw((4 * BATCH,), _window(steps), rng)))
+            batch = batch_at(places)
+            regrets = self._fit_critic(batch, pace * self._settled(_SETTLING))
             self.updates += 1
             if self.handover.stage != WARMING and self.updates % _POLICY_DELAY == 0:
-                self._ascend(layers, rows, readout, regrets, pace * self._settled(_POLICY_SETTLING), rng)
-        return namespace(parent).concat([(layer * len(layer) ** 0.5).reshape(-1) for layer in layers])
+                self._ascend(layers, batch, regrets, pace * self._settled(_POLICY_SETTLING), rng)
+        parent = namespace(parent).concat([(layer * len(layer) ** 0.5).reshape(-1) for layer in layers])
+        share = min((steps - paid) / (_MEAN_SPAN * (steps - start) + 1), _MOST_MEAN_SHARE)
+        return parent, mean + share * (parent - mean)
 
-    def _refresh(self, layers: list[Array], rows: Rows) -> None:
-        self.critic.observe(_critic_inputs(rows.starts, rows.numbers), not self.updates)
+    def _numbers(self, layers: list[Array], observations: Array) -> Array:
+        if not len(self._layout.numbers):
+            return observations[:, :0]
+        return self._layout.clipped(_forward(layers, observations, self._act)[-1][:, self._layout.numbers])
+
+    def _refresh(self, layers: list[Array], batch: _Batch) -> None:
+        rows = batch.rows
+        self.critic.observe(batch.inputs(rows.numbers), not self.updates)
         if self.changes:
             self.changes.observe(rows.starts, rows.ends, not self.updates)
         inputs = [with_ones(values) for values in _forward(layers, rows.starts, self._act)[:-1]]
@@ -203,36 +250,44 @@ class ReplayedTurns(Stateful):
         first = int(rng.integers(len(self._table) - math.prod(shape)))
         return self._table[first : first + math.prod(shape)].reshape(shape)
 
-    def _targets(self, layers: list[Array], rows: Rows, rng: np.random.Generator) -> Array:
-        """Each row's reward, plus the value at its end of the parent's numbers and the critic's best options."""
-        layout, numbers = self._layout, rows.numbers
-        if len(layout.numbers):
-            numbers = layout.clipped(_forward(layers, rows.ends, self._act)[-1][:, layout.numbers])
-            numbers = layout.clipped(numbers + _TARGET_NOISE * self._normal(rng, *numbers.shape))
-        values = layout.best_values(self.critic.outputs(_critic_inputs(rows.ends, numbers)), rows.forbidden_at_end)
-        first, last = values[0], values[-1]
-        return rows.returns + rows.discounts * (first + last - _PESSIMISM * abs(first - last)) / 2
+    def _fit_critic(self, batch: _Batch, pace: float) -> Array:
+        """One step towards each row's reward plus the value at its end. Returns the options' regrets, if any."""
+        rows, layout, regrets = batch.rows, self._layout, None
+        xp, inputs = namespace(rows.returns), batch.inputs(rows.numbers)
+        values = layout.best_values(self.critic.outputs(batch.inputs_at_end()), rows.forbidden_at_end)
+        doubt = _PESSIMISM * self._terminates * abs(values[0] - values[-1])
+        targets = rows.returns + rows.discounts * (values[0] + values[-1] - doubt) / 2
+        if len(layout.options):
+            # Advantage learning (Bellemare et al., 2016) widens the gaps between options, and keeps the best.
+            regrets = layout.regrets(xp.mean(self.critic.outputs(inputs), axis=0), rows.forbidden)
+            targets -= _GAP * xp.vecdot(regrets, rows.taken)
+        changes = self.changes.between(rows.starts, rows.ends) if self.changes else None
+        self.critic.fit(inputs, layout.readout(rows.taken), targets, pace, changes)
+        return regrets
 
     def _ascend(
-        self, layers: list[Array], rows: Rows, readout: Array, regrets: Array, pace: float, rng: np.random.Generator
+        self, layers: list[Array], batch: _Batch, regrets: Array, pace: float, rng: np.random.Generator
     ) -> None:
-        xp, layout, settings = namespace(readout), self._layout, self._settings
-        values = _forward(layers, rows.starts, self._act)
+        xp, layout = namespace(layers[0]), self._layout
+        values = _forward(layers, batch.rows.starts, self._act)
         numbers, options = values[-1][:, layout.numbers], values[-1][:, layout.options]
         if len(layout.numbers):
-            numbers = self._number_slopes(numbers, rows, readout, pace)
+            numbers = self._number_slopes(numbers, batch, pace)
         if len(layout.options):  # The best option's output is drawn to 1, and the other allowed ones to 0.
-            options = (xp.astype(regrets <= 0, xp.float32) - options) * ~rows.forbidden
+            options = (xp.astype(regrets <= 0, xp.float32) - options) * ~batch.rows.forbidden
         slopes = layout.joined(numbers, options)
         noise = [_UNIT_NOISE * self._normal(rng, _MEMBERS, *hidden.shape) for hidden in values[1:-1]]
-        distance = _POLICY_PACE * settings.learning_rate * pace
+        distance = _POLICY_PACE * min(self._settings.learning_rate, USUAL_RATE) * pace
         for index, estimate in enumerate([*member_slopes(layers, values, slopes, noise, self._act), slopes]):
             layers[index] += self.preconditioners[index].step(with_ones(values[index]), estimate, distance)
 
-    def _number_slopes(self, outputs: Array, rows: Rows, readout: Array, pace: float) -> Array:
-        xp, numbers = namespace(outputs), self._layout.clipped(outputs)
-        columns, network = slice(self._network.inputs, -1), self.updates // _POLICY_DELAY % self.critic.sizes.networks
-        slopes = self.critic.slopes(_critic_inputs(rows.starts, numbers), readout, columns, network)
+    def _number_slopes(self, outputs: Array, batch: _Batch, pace: float) -> Array:
+        xp, numbers, rows = namespace(outputs), self._layout.clipped(outputs), batch.rows
+        departures, network = (
+            slice(-1 - numbers.shape[1], -1),
+            self.updates // _POLICY_DELAY % self.critic.sizes.networks,
+        )
+        slopes = self.critic.slopes(batch.inputs(numbers), self._layout.readout(rows.taken), departures, network)
         slopes /= xp.max(abs(slopes)) + 1e-30
         # Rows count nearly alike, so that a few states where much is at stake do not drown the rest.
         squares = xp.mean(slopes * slopes, axis=1, keepdims=True)
@@ -241,7 +296,7 @@ class ReplayedTurns(Stateful):
         slopes = slopes * (excess * slopes <= 0) - 0.3 * excess
         # The critic knows only the actions near those that were played, the less so the more numbers they have.
         # And noise explores little at a limit.
-        pull = _PULL * min(numbers.shape[1], 8) ** 0.5
+        pull = _PULL * min(numbers.shape[1], 8) ** 0.5 * self._settled(_POLICY_SETTLING)
         return slopes + pull * (rows.numbers - numbers) - _CENTRING * pace * numbers
 
 
@@ -253,8 +308,3 @@ def _usual_ratio(budget: int, inputs: int) -> float:
 def _window(steps: int) -> int:
     """How many of the latest steps are replayed. A beginner's wild ones would swamp the finer differences."""
     return max(steps // 2, _LEAST_WINDOW)
-
-
-def _critic_inputs(observations: Array, numbers: Array) -> Array:
-    xp = namespace(observations)
-    return xp.concat([observations, _ACTION_WEIGHT * numbers, xp.ones_like(observations[:, :1])], axis=1)
