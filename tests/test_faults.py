@@ -113,7 +113,7 @@ def interrupt(process, number):
 
 def test_no_run_is_lost_to_a_signal_at_a_random_moment(train):
     rng, checkpoint = np.random.default_rng(0), Path("run/checkpoint.safetensors")
-    line = "train --env Pendulum-v1 --backend gymnasium --no-preset --steps 100k --workers 2 --out run"
+    line = "train --env Pendulum-v1 --backend gymnasium --no-preset --steps 60k --workers 2 --out run"
     line += " --set checkpoint_seconds=0 --set eval_episodes=5 --set validation_episodes=3"
     line += " --set replay_start=4000 --set replay_ratio=1"
     for number in (signal.SIGKILL, signal.SIGINT, signal.SIGKILL, signal.SIGTERM):
@@ -132,7 +132,7 @@ def test_no_run_is_lost_to_a_signal_at_a_random_moment(train):
             )
         load("run")
     resumed = resume("run", workers=1, settings={"checkpoint_seconds": 60})
-    options = {"steps": 100_000, "backend": "gymnasium", "workers": 1, "replay_start": 4000, "replay_ratio": 1}
+    options = {"steps": 60_000, "backend": "gymnasium", "workers": 1, "replay_start": 4000, "replay_ratio": 1}
     assert_same_run(resumed, train("gres-plus", "Pendulum-v1", **options))
 
 

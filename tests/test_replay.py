@@ -203,6 +203,14 @@ def test_the_mean_policy_looks_further_back_as_replay_goes_on(rng, steps, share)
     np.testing.assert_allclose(mean - first, share * (parent - first), atol=1e-4)
 
 
+def test_the_parent_climbs_while_the_mean_policy_stays_behind(rng):
+    """The mean does not move within a call, so only the slope along the departure can show the way."""
+    replay, first = remembering(rng)
+    parent, _ = replay.improve(first, first, Scaling.identity(8), 6000, rng)
+    states = rng.uniform(-1, 1, (100, 8)).astype(np.float32)
+    assert replay._network.activations(parent, states, states[:, :0])[-1].min() > 0.5
+
+
 def test_members_in_the_env_surround_the_mean_policy():
     architecture = Architecture(spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (1,)), hidden=(8,))
     settings = GresPlusSettings(decay_steps=1000)

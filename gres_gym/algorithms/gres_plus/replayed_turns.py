@@ -2,16 +2,16 @@
 
 import math
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
 from gres_gym.algorithms.gres_plus.action_critic import ActionCritic, Preconditioner, Sizes
 from gres_gym.algorithms.gres_plus.action_layout import ActionLayout
+from gres_gym.algorithms.gres_plus.batch import Batch
 from gres_gym.algorithms.gres_plus.experience import (
     MOST_BYTES,
     Experience,
-    Rows,
     fitting_gamma,
     fitting_span,
     row_bytes,
@@ -56,7 +56,6 @@ _PESSIMISM = 0.35
 _GAP = 0.5
 _PULL, _CENTRING = 0.25, 0.1
 """How strongly a number is drawn to the one that was played, and to the middle of its range."""
-_USUAL_WEIGHT, _DEPARTURE_WEIGHT = 2.0, 5.0
 
 
 class ReplaySettings(EvolutionSettings):
@@ -104,29 +103,6 @@ def _forward(layers: list[Array], inputs: Array, act: Any) -> list[Array]:
         total = values[-1] @ layer[:-1] + layer[-1]
         values.append(act(total) if index < len(layers) else total)
     return values
-
-
-class _Batch(NamedTuple):
-    """Rows with standardised observations, and the numbers that the mean policy would play on them.
-
-    The critic gets an action as those numbers and the departure from them. Given the action whole, it would use it to
-    tell states apart, and its slope would no longer say what the action brings about.
-    """
-
-    rows: Rows
-    usual: Array
-    usual_at_end: Array
-
-    def inputs(self, numbers: Array) -> Array:
-        return _critic_inputs(self.rows.starts, self.usual, numbers)
-
-    def inputs_at_end(self) -> Array:
-        return _critic_inputs(self.rows.ends, self.usual_at_end, self.usual_at_end)
-
-
-def _critic_inputs(observations: Array, usual: Array, numbers: Array) -> Array:
-    xp, departures = namespace(observations), _DEPARTURE_WEIGHT * (numbers - usual)
-    return xp.concat([observations, _USUAL_WEIGHT * usual, departures, xp.ones_like(observations[:, :1])], axis=1)
 
 
 class ReplayedTurns(Stateful):
@@ -214,10 +190,10 @@ class ReplayedTurns(Stateful):
         layers, mean_layers = ([x * len(x) ** -0.5 for x in self._network.matrices(own)] for own in (parent, mean))
         scaling = scaling._replace(mean=like(parent, scaling.mean), scale=like(parent, scaling.scale))
 
-        def batch_at(places: Array) -> _Batch:
+        def batch_at(places: Array) -> Batch:
             rows = self.experience.at(places)
             rows = rows._replace(starts=scaling.apply(rows.starts), ends=scaling.apply(rows.ends))
-            return _Batch(rows, self._numbers(mean_layers, rows.starts), self._numbers(mean_layers, rows.ends))
+            return Batch(rows, self._numbers(mean_layers, rows.starts), self._numbers(mean_layers, rows.ends))
 
         for places in self.experience.draw((count, BATCH), _window(steps), rng):
             if self.updates % self._refresh_interval == 0 or self.updates in (4, 12, 32):
@@ -236,7 +212,7 @@ class ReplayedTurns(Stateful):
             return observations[:, :0]
         return self._layout.clipped(_forward(layers, observations, self._act)[-1][:, self._layout.numbers])
 
-    def _refresh(self, layers: list[Array], batch: _Batch) -> None:
+    def _refresh(self, layers: list[Array], batch: Batch) -> None:
         rows = batch.rows
         self.critic.observe(batch.inputs(rows.numbers), not self.updates)
         if self.changes:
@@ -250,7 +226,7 @@ class ReplayedTurns(Stateful):
         first = int(rng.integers(len(self._table) - math.prod(shape)))
         return self._table[first : first + math.prod(shape)].reshape(shape)
 
-    def _fit_critic(self, batch: _Batch, pace: float) -> Array:
+    def _fit_critic(self, batch: Batch, pace: float) -> Array:
         """One step towards each row's reward plus the value at its end. Returns the options' regrets, if any."""
         rows, layout, regrets = batch.rows, self._layout, None
         xp, inputs = namespace(rows.returns), batch.inputs(rows.numbers)
@@ -265,9 +241,7 @@ class ReplayedTurns(Stateful):
         self.critic.fit(inputs, layout.readout(rows.taken), targets, pace, changes)
         return regrets
 
-    def _ascend(
-        self, layers: list[Array], batch: _Batch, regrets: Array, pace: float, rng: np.random.Generator
-    ) -> None:
+    def _ascend(self, layers: list[Array], batch: Batch, regrets: Array, pace: float, rng: np.random.Generator) -> None:
         xp, layout = namespace(layers[0]), self._layout
         values = _forward(layers, batch.rows.starts, self._act)
         numbers, options = values[-1][:, layout.numbers], values[-1][:, layout.options]
@@ -281,7 +255,7 @@ class ReplayedTurns(Stateful):
         for index, estimate in enumerate([*member_slopes(layers, values, slopes, noise, self._act), slopes]):
             layers[index] += self.preconditioners[index].step(with_ones(values[index]), estimate, distance)
 
-    def _number_slopes(self, outputs: Array, batch: _Batch, pace: float) -> Array:
+    def _number_slopes(self, outputs: Array, batch: Batch, pace: float) -> Array:
         xp, numbers, rows = namespace(outputs), self._layout.clipped(outputs), batch.rows
         departures, network = (
             slice(-1 - numbers.shape[1], -1),

@@ -1,0 +1,32 @@
+"""Remembered rows as the action critic sees them."""
+
+from typing import NamedTuple
+
+from gres_gym.algorithms.gres_plus.experience import Rows
+from gres_gym.arrays import Array, namespace
+
+_USUAL_WEIGHT, _DEPARTURE_WEIGHT = 2.0, 5.0
+"""They bring both to about the size of a standardised feature."""
+
+
+class Batch(NamedTuple):
+    """Rows with standardised observations, and the numbers that the mean policy would play on them.
+
+    The critic gets an action as those numbers and the departure from them. Given the action whole, it would use it to
+    tell states apart, and its slope would no longer say what the action brings about.
+    """
+
+    rows: Rows
+    usual: Array
+    usual_at_end: Array
+
+    def inputs(self, numbers: Array) -> Array:
+        return _critic_inputs(self.rows.starts, self.usual, numbers)
+
+    def inputs_at_end(self) -> Array:
+        return _critic_inputs(self.rows.ends, self.usual_at_end, self.usual_at_end)
+
+
+def _critic_inputs(observations: Array, usual: Array, numbers: Array) -> Array:
+    xp, departures = namespace(observations), _DEPARTURE_WEIGHT * (numbers - usual)
+    return xp.concat([observations, _USUAL_WEIGHT * usual, departures, xp.ones_like(observations[:, :1])], axis=1)
