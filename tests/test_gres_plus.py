@@ -323,10 +323,28 @@ def test_learns_one_step_episodes(tmp_path, credit):
         (8, gym.spaces.Box(-1, 1, (2,)), {"learning_rate": 0.16}),
         (8, gym.spaces.Discrete(2), {}),
         (17, gym.spaces.Box(-1, 1, (6,)), {"hidden": (128,)}),
+        (105, gym.spaces.Box(-1, 1, (8,)), {"hidden": (128, 128), "activation": "relu"}),
+        (105, gym.spaces.Discrete(8), {"hidden": (128,)}),
+        (2000, gym.spaces.Box(-1, 1, (8,)), {"hidden": (128,)}),
     ],
 )
 def test_defaults_follow_the_size_of_the_task(features, actions, defaults):
-    assert GresPlus.defaults_for(gym.spaces.Box(-1, 1, (features,)), actions) == defaults
+    assert GresPlus.defaults_for(gym.spaces.Box(-1, 1, (features,)), actions, {}, None) == defaults
+
+
+@pytest.mark.parametrize(
+    ("given", "lanes", "is_deep"),
+    [
+        ({"replay_ratio": 60}, 64, True),
+        ({}, 65, False),
+        ({"replay_ratio": 0}, None, False),
+        ({"policy": "recurrent"}, None, False),
+        ({"hidden": (32,)}, None, False),
+    ],
+)
+def test_a_robot_gets_the_deep_policy_only_for_replay_and_if_none_is_asked_for(given, lanes, is_deep):
+    defaults = GresPlus.defaults_for(gym.spaces.Box(-1, 1, (105,)), gym.spaces.Box(-1, 1, (8,)), given, lanes)
+    assert ("activation" in defaults) == is_deep
 
 
 class Hoard(gym.Env):

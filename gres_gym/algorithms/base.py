@@ -1,6 +1,6 @@
 """What every evolution method shares: ask and tell, noise, and the way from a trajectory to fitness."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -82,8 +82,10 @@ class Method(Stateful):
         return cnn_or_mlp(space)
 
     @classmethod
-    def defaults_for(cls, observation_space: Space, action_space: Space) -> dict[str, Any]:
-        """Settings that suit these spaces, for when there is no preset."""
+    def defaults_for(
+        cls, observation_space: Space, action_space: Space, given: Mapping[str, Any], lanes: int | None
+    ) -> dict[str, Any]:
+        """What suits these spaces, the user's own settings and a vector env's lanes, where there is no preset."""
         return {}
 
     @classmethod

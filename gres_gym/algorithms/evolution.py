@@ -158,8 +158,8 @@ class Evolution:
     def usual_policy(self, task: Task) -> str:
         return self.method.usual_policy(task.observation_space, task.traits.first_observations)
 
-    def defaults_for(self, task: Task) -> dict[str, Any]:
-        return self.method.defaults_for(task.observation_space, task.action_space)
+    def defaults_for(self, task: Task, given: Mapping[str, Any]) -> dict[str, Any]:
+        return self.method.defaults_for(task.observation_space, task.action_space, given, task.lanes)
 
     def least_default_steps(self, task: Task, settings: Any) -> int:
         """A wide vector env makes every generation long, and a run still needs enough of them."""

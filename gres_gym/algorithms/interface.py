@@ -63,8 +63,8 @@ class Algorithm(Protocol):
     def usual_policy(self, task: Task) -> str:
         """The kind that `policy=auto` stands for on this env."""
 
-    def defaults_for(self, task: Task) -> dict[str, Any]:
-        """Settings that suit this env, for when there is no preset."""
+    def defaults_for(self, task: Task, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Settings that suit this env and those that the user has given, for when there is no preset."""
 
     def least_default_steps(self, task: Task, settings: Any) -> int:
         """The budget below which a default or a preset should not go on this env."""

@@ -52,7 +52,7 @@ class Baseline:
     def usual_policy(self, task: Task) -> str:
         return cnn_or_mlp(task.observation_space)
 
-    def defaults_for(self, task: Task) -> dict[str, Any]:
+    def defaults_for(self, task: Task, given: Mapping[str, Any]) -> dict[str, Any]:
         """Evolution standardises observations, so a baseline without that would be no fair match."""
         usual = _usual_architecture(task)
         has_numbers = any(isinstance(leaf, spaces.Box) for _, leaf in usual.observations.leaves)
@@ -111,9 +111,9 @@ class Baseline:
 
 
 class _OnPolicy(Baseline):
-    def defaults_for(self, task: Task) -> dict[str, Any]:
+    def defaults_for(self, task: Task, given: Mapping[str, Any]) -> dict[str, Any]:
         """The actor and the critic share one clipped gradient, so rewards are scaled whatever the observations."""
-        defaults = super().defaults_for(task)
+        defaults = super().defaults_for(task, given)
         return defaults if defaults["normalise"] else {"normalise_reward": True}
 
     def batch_size(self, settings: Any) -> int:
@@ -139,8 +139,8 @@ class A2C(_OnPolicy):
 class _OffPolicy(Baseline):
     default_steps = 100_000  # A step costs about twenty of PPO's.
 
-    def defaults_for(self, task: Task) -> dict[str, Any]:
-        defaults = super().defaults_for(task)
+    def defaults_for(self, task: Task, given: Mapping[str, Any]) -> dict[str, Any]:
+        defaults = super().defaults_for(task, given)
         fitting = _DEFAULT_REPLAY_BYTES / _step_bytes(_usual_architecture(task), defaults["normalise"])
         return defaults | {"buffer_size": min(max(int(float(f"{fitting:.1g}")), 1000), 1_000_000)}
 
@@ -179,9 +179,9 @@ class TD3(_Squashing):
 
     Settings = TD3Settings
 
-    def defaults_for(self, task: Task) -> dict[str, Any]:
+    def defaults_for(self, task: Task, given: Mapping[str, Any]) -> dict[str, Any]:
         """Stable-Baselines3's TD3 does not explore unless it is given noise. This is the RL Zoo's default."""
-        return super().defaults_for(task) | {"noise_std": 0.1}
+        return super().defaults_for(task, given) | {"noise_std": 0.1}
 
 
 class DQN(_OffPolicy):
@@ -189,9 +189,9 @@ class DQN(_OffPolicy):
 
     Settings = DQNSettings
 
-    def defaults_for(self, task: Task) -> dict[str, Any]:
+    def defaults_for(self, task: Task, given: Mapping[str, Any]) -> dict[str, Any]:
         """Stable-Baselines3's are for millions of Atari frames. These are the Zoo's for Atari or LunarLander."""
-        defaults = super().defaults_for(task)
+        defaults = super().defaults_for(task, given)
         if _usual_architecture(task).kind == "cnn":
             return defaults | {"target_update_interval": 1000, "exploration_final_eps": 0.01}
         return defaults | {

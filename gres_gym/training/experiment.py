@@ -66,7 +66,7 @@ def resolve(request: Request) -> Iterator[Experiment]:
     with _tasks(request, _common(algorithm, given).episode_cap) as (task, test_task):
         preset = find_preset(label(request.algo), task.id) if request.preset else None
         init = _initial_policy(request.init, given.get("policy"))
-        values = preset.settings if preset else algorithm.defaults_for(task)
+        values = preset.settings if preset else algorithm.defaults_for(task, given)
         values = values | ({"normalise": True} if task.removed_normalisers else {}) | _settings_of(init) | given
         architecture = _architecture(algorithm, values, task, request.seed, init)
         settings = _settings(algorithm, values, set(given), task, architecture)

@@ -1,7 +1,7 @@
 """GrES with advantage credit, projection and a whitened step. This project's extension, not the paper's method."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -24,7 +24,15 @@ from gres_gym.algorithms.gres_plus.experience import row_bytes
 from gres_gym.algorithms.gres_plus.exploration import Exploration, ExplorationSettings
 from gres_gym.algorithms.gres_plus.handover import SMALL_TASK
 from gres_gym.algorithms.gres_plus.projection import Whitener, clipped_change, projected, with_ones
-from gres_gym.algorithms.gres_plus.replayed_turns import USUAL_RATE, ReplayedTurns, ReplaySettings, can_replay, capacity
+from gres_gym.algorithms.gres_plus.replayed_turns import (
+    USUAL_RATE,
+    WIDEST_LAYER,
+    WIDEST_ROUND,
+    ReplayedTurns,
+    ReplaySettings,
+    can_replay,
+    capacity,
+)
 from gres_gym.algorithms.settings import Count, NonNegative, Positive, Share, Widths
 from gres_gym.arrays import Array, like, namespace
 from gres_gym.errors import UsageError
@@ -38,6 +46,7 @@ from gres_gym.spaces.observations import ObservationCodec
 from gres_gym.turns.credit import credit_rule
 
 _HIGHEST_RATE = 0.2
+_MANY_FEATURES = 32
 _CREDIT_LIMIT = 4.0
 _HIDDEN_SCALE, _HIDDEN_PACE = 0.5, 0.6
 """Hidden layers get less noise, and step less far for it, as most of it never reaches the action."""
@@ -61,7 +70,7 @@ class GresPlusSettings(ExplorationSettings, CriticSettings, ReplaySettings):
     mirrored: ClassVar[bool] = False
 
     hidden: Widths = (64,)
-    """The widths of the hidden layers. Without a preset, a task with over 64 features × outputs gets 128."""
+    """The widths of the hidden layers. Without a preset, larger tasks get 128, and large robots 128x128 with ReLU."""
     population: Count = 64
     """Members in a generation. Each plays one turn a round."""
     group_size: Count = 8
@@ -148,11 +157,18 @@ class GresPlus(Method):
         return "pooled" if ObservationCodec(space).has_pictures(first_observations) else "mlp"
 
     @classmethod
-    def defaults_for(cls, observation_space: Space, action_space: Space) -> dict[str, Any]:
-        actions = ActionCodec(action_space)
-        smallness = 2 * SMALL_TASK / (flatdim(observation_space) * actions.outputs)
+    def defaults_for(
+        cls, observation_space: Space, action_space: Space, given: Mapping[str, Any], lanes: int | None
+    ) -> dict[str, Any]:
+        actions, features = ActionCodec(action_space), flatdim(observation_space)
+        smallness = 2 * SMALL_TASK / (features * actions.outputs)
         if smallness < 1:
-            return {"hidden": (128,)}
+            # Replay gets more out of a deeper policy on a large robot. Real turns alone get less.
+            is_robot = _MANY_FEATURES < features <= WIDEST_LAYER and not actions.is_choice.any()
+            usual_round = (lanes or 1) * GresPlusSettings().lane_steps(0)
+            is_replayed = given.get("replay_ratio") not in (0, "0") and usual_round <= WIDEST_ROUND
+            is_deep = is_robot and is_replayed and not given.keys() & {"policy", "hidden", "activation"}
+            return {"hidden": (128, 128), "activation": "relu"} if is_deep else {"hidden": (128,)}
         if actions.is_choice.any():  # A long step can settle a choice for good, before its rivals have been tried.
             return {}
         # The fewer things a generation has to tell apart, the further its direction can be trusted.

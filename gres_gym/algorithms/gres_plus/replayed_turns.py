@@ -30,8 +30,8 @@ from gres_gym.rollout.trajectory import Transitions
 from gres_gym.state import Stateful
 
 BATCH = 256
-_WIDEST_LAYER = 1024
-_WIDEST_ROUND = 4096
+WIDEST_LAYER = 1024
+WIDEST_ROUND = 4096
 """An env that gives more steps than this in a round gives them faster than they could be replayed."""
 _LEAST_WINDOW = 10_000
 _POLICY_DELAY = 3
@@ -69,11 +69,11 @@ def can_replay(settings: Any, architecture: Architecture) -> bool:
     network = architecture.network
     if not isinstance(network, MLP) or network.toeplitz or network.recurrent or architecture.actions.squash:
         return False
-    if settings.replay_ratio is None and settings.population * settings.turn_length > _WIDEST_ROUND:
+    if settings.replay_ratio is None and settings.population * settings.turn_length > WIDEST_ROUND:
         return False
     is_whole = settings.credit == "advantage" and settings.projection and settings.whitening
     is_wanted = settings.replay_ratio != 0 and settings.decay_steps is not None
-    return is_whole and is_wanted and max((network.inputs, *network.hidden)) <= _WIDEST_LAYER
+    return is_whole and is_wanted and max((network.inputs, *network.hidden)) <= WIDEST_LAYER
 
 
 def capacity(settings: Any, architecture: Architecture) -> int:
