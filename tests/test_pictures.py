@@ -8,6 +8,7 @@ from gymnasium import spaces
 from toys import Spot
 
 from gres_gym import GresError, export, load
+from gres_gym.policy.normaliser import Normaliser
 from gres_gym.spaces.observations import ObservationCodec
 
 
@@ -64,6 +65,25 @@ def test_small_codes_are_neither_averaged_nor_scaled_as_brightness(train):
 
 def test_a_stack_of_memories_is_no_picture():
     assert [ObservationCodec(picture(*shape)).has_pictures([]) for shape in ((4, 128), (4, 16, 16))] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "shape", "is_pooled"),
+    [(0, 1, (4, 84, 84), True), (0, 255, (48, 48, 3), True), (0, 1, (60, 20), False), (-1, 1, (64, 64), False)],
+)
+def test_floats_are_a_picture_only_if_they_look_like_scaled_frames(low, high, shape, is_pooled):
+    assert ObservationCodec(spaces.Box(low, high, shape)).has_pictures([]) == is_pooled
+
+
+def test_a_scaled_frame_gives_the_policy_the_inputs_that_its_bytes_would():
+    frames, inputs = np.random.default_rng(0).integers(256, size=(9, 48, 48), dtype=np.uint8), []
+    frames[:, :12] = frames[:, :12] // 128  # So faint that the normaliser's floor decides.
+    for space, seen in ((picture(48, 48), frames), (spaces.Box(0, 1, (48, 48)), frames / 255)):
+        codec = ObservationCodec(space, pools=True)
+        features, normaliser = codec.encode(seen).astype(np.float64), Normaliser(codec, np.zeros(1), seen)
+        normaliser.add(len(features), np.stack([features.sum(0), (features**2).sum(0)]))
+        inputs.append(normaliser.scaling().apply(features))
+    np.testing.assert_allclose(*inputs, atol=1e-4)
 
 
 def test_pooling_needs_a_picture(train):

@@ -40,7 +40,10 @@ class Architecture:
         self.observations = ObservationCodec(observation_space, origin, pools=policy == "pooled")
         self.actions = ActionCodec(action_space, squash)
         if policy == "pooled" and not self.observations.blocks:
-            raise UsageError(f"policy=pooled needs a uint8 picture of 16x16 or more, not {observation_space}; use mlp")
+            raise UsageError(
+                "policy=pooled needs a uint8 picture of 16x16 or more, or floats from 0 to 1 of 48x48 or more, "
+                f"not {observation_space}; use mlp"
+            )
         if policy == "cnn" and not _can_be_convolved(observation_space):
             raise UsageError(f"policy=cnn needs a Box of 2 or 3 dimensions, not {observation_space}; use policy=mlp")
         if policy == "recurrent" and not hidden:

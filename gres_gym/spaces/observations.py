@@ -14,6 +14,8 @@ from gres_gym.spaces.structure import choices, element_count, leaves, nest, pick
 _FLOAT32_HEADROOM = 4096  # A feature this many times its own changes keeps only 12 bits of them in float32.
 _MOST_BLOCKS = 480
 """What pooling leaves of an observation's pictures. Whitening a layer costs the cube of its inputs."""
+_LEAST_CONTRAST = 25.0
+"""Of 255."""
 
 
 def _is_categorical(leaf: Any) -> bool:
@@ -120,10 +122,12 @@ class ObservationCodec:
         for path, leaf in self.leaves:
             if not isinstance(leaf, spaces.Box):
                 floors.append(0.1)
+            elif path in self.blocks:
+                floors.append(_LEAST_CONTRAST * float(leaf.high.max()) / 255 / self.blocks[path].side)
             elif np.issubdtype(leaf.dtype, np.floating):
                 floors.append(0.0)
             elif holds_brightness(leaf, [pick(x, path) for x in observations]):
-                floors.append(25.0 / (self.blocks[path].side if path in self.blocks else 1))
+                floors.append(_LEAST_CONTRAST)
             else:
                 floors.append(0.1)
         return np.repeat(floors, self.sizes)

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from gres_gym.arrays import Array, like, to_numpy
 
-_LEAST_SIDE = 16
+_LEAST_SIDE, _LEAST_FLOAT_SIDE = 16, 48
 """A narrower array is more likely a table, or a stack of memories, whose neighbours have nothing in common."""
 _MOST_CODES = 32
 
@@ -21,10 +21,13 @@ def _plane(shape: tuple[int, ...]) -> int:
 
 
 def is_picture(leaf: Any, samples: Sequence[Any] = ()) -> bool:
-    """Whether it is a large array of bytes, and neither its bounds nor these samples say that they are codes."""
+    """Whether it is a large array of brightnesses, as far as its bounds and these samples show."""
     if not isinstance(leaf, spaces.Box) or len(leaf.shape) < 2:
         return False
-    return min(leaf.shape[_plane(leaf.shape) :][:2]) >= _LEAST_SIDE and holds_brightness(leaf, samples)
+    side = min(leaf.shape[_plane(leaf.shape) :][:2])
+    if leaf.dtype.kind == "f":  # As frames are once they have been scaled.
+        return side >= _LEAST_FLOAT_SIDE and not leaf.low.any() and np.unique(leaf.high).tolist() in ([1], [255])
+    return side >= _LEAST_SIDE and holds_brightness(leaf, samples)
 
 
 def holds_brightness(leaf: Any, samples: Sequence[Any]) -> bool:
