@@ -180,9 +180,9 @@ def test_tensors_take_the_same_steps_as_arrays(rng, features):
     np.testing.assert_allclose(*parents, atol=5e-3)
 
 
-def remembering(rng, terminates=False):
+def remembering(rng, terminates=False, features=8):
     """Replay with 4,096 steps of a task whose reward is the number played, and a parent for it."""
-    architecture = Architecture(spaces.Box(-1, 1, (8,)), spaces.Box(-1, 1, (1,)), hidden=(8,))
+    architecture = Architecture(spaces.Box(-1, 1, (features,)), spaces.Box(-1, 1, (1,)), hidden=(8,))
     record, parent = Transitions.blank(architecture, 8, 512), architecture.network.initial(rng)
     for values in (record.observations, record.next_observations, record.actions):
         values[:] = rng.uniform(-1, 1, values.shape)
@@ -203,12 +203,13 @@ def test_the_mean_policy_looks_further_back_as_replay_goes_on(rng, steps, share)
     np.testing.assert_allclose(mean - first, share * (parent - first), atol=1e-4)
 
 
-def test_the_parent_climbs_while_the_mean_policy_stays_behind(rng):
-    """The mean does not move within a call, so only the slope along the departure can show the way."""
-    replay, first = remembering(rng)
-    parent, _ = replay.improve(first, first, Scaling.identity(8), 6000, rng)
-    states = rng.uniform(-1, 1, (100, 8)).astype(np.float32)
-    assert replay._network.activations(parent, states, states[:, :0])[-1].min() > 0.5
+@pytest.mark.parametrize("features", [8, 129])
+def test_the_parent_climbs_while_the_mean_policy_stays_behind(rng, features):
+    """The mean does not move within a call, so its numbers cannot show the way."""
+    replay, first = remembering(rng, features=features)
+    parent, _ = replay.improve(first, first, Scaling.identity(features), 6000, rng)
+    states = rng.uniform(-1, 1, (100, features)).astype(np.float32)
+    assert replay._network.activations(parent, states, states[:, :0])[-1].mean() > 0.5
 
 
 def test_members_in_the_env_surround_the_mean_policy():

@@ -7,6 +7,8 @@ from gres_gym.arrays import Array, namespace
 
 _USUAL_WEIGHT, _DEPARTURE_WEIGHT = 2.0, 5.0
 """They bring both to about the size of a standardised feature."""
+_MOST_FEATURES_TO_SPLIT = 128
+"""With more, the critic has no need of the action to tell states apart, and it learns sooner from the action whole."""
 
 
 class Batch(NamedTuple):
@@ -27,6 +29,13 @@ class Batch(NamedTuple):
         return _critic_inputs(self.rows.ends, self.usual_at_end, self.usual_at_end)
 
 
+def input_count(features: int, numbers: int) -> int:
+    return features + (2 if features <= _MOST_FEATURES_TO_SPLIT else 1) * numbers + 1
+
+
 def _critic_inputs(observations: Array, usual: Array, numbers: Array) -> Array:
-    xp, departures = namespace(observations), _DEPARTURE_WEIGHT * (numbers - usual)
-    return xp.concat([observations, _USUAL_WEIGHT * usual, departures, xp.ones_like(observations[:, :1])], axis=1)
+    """The inputs that `numbers` move come last, before a 1."""
+    xp, action = namespace(observations), [_USUAL_WEIGHT * numbers]
+    if observations.shape[1] <= _MOST_FEATURES_TO_SPLIT:
+        action = [_USUAL_WEIGHT * usual, _DEPARTURE_WEIGHT * (numbers - usual)]
+    return xp.concat([observations, *action, xp.ones_like(observations[:, :1])], axis=1)

@@ -8,7 +8,7 @@ import numpy as np
 
 from gres_gym.algorithms.gres_plus.action_critic import ActionCritic, Preconditioner, Sizes
 from gres_gym.algorithms.gres_plus.action_layout import ActionLayout
-from gres_gym.algorithms.gres_plus.batch import Batch
+from gres_gym.algorithms.gres_plus.batch import Batch, input_count
 from gres_gym.algorithms.gres_plus.experience import (
     MOST_BYTES,
     Experience,
@@ -128,7 +128,8 @@ class ReplayedTurns(Stateful):
         self._layout = layout = ActionLayout(architecture.actions, parent)
         self.handover = Handover(settings.replay_start, settings.decay_steps, network.inputs * network.outputs)
         self.experience = Experience(capacity(settings, architecture), network.inputs, layout)
-        inputs, is_small = network.inputs + 2 * len(layout.numbers) + 1, network.inputs + len(layout.numbers) < 8
+        inputs = input_count(network.inputs, len(layout.numbers))
+        is_small = network.inputs + len(layout.numbers) < 8
         width = settings.critic_width or (64 if is_small else 128)
         # A policy finds the errors of a critic over a Box, so a second one checks it. Choices need the optimism.
         networks = 2 if len(layout.numbers) and not is_small else 1
@@ -257,11 +258,9 @@ class ReplayedTurns(Stateful):
 
     def _number_slopes(self, outputs: Array, batch: Batch, pace: float) -> Array:
         xp, numbers, rows = namespace(outputs), self._layout.clipped(outputs), batch.rows
-        departures, network = (
-            slice(-1 - numbers.shape[1], -1),
-            self.updates // _POLICY_DELAY % self.critic.sizes.networks,
-        )
-        slopes = self.critic.slopes(batch.inputs(numbers), self._layout.readout(rows.taken), departures, network)
+        columns = slice(-1 - numbers.shape[1], -1)
+        network = self.updates // _POLICY_DELAY % self.critic.sizes.networks
+        slopes = self.critic.slopes(batch.inputs(numbers), self._layout.readout(rows.taken), columns, network)
         slopes /= xp.max(abs(slopes)) + 1e-30
         # Rows count nearly alike, so that a few states where much is at stake do not drown the rest.
         squares = xp.mean(slopes * slopes, axis=1, keepdims=True)
