@@ -78,8 +78,9 @@ def test_a_slower_env_gets_longer_rows_and_looks_further_ahead(period, span, gam
     wave = np.sin(2 * np.pi / period * np.arange(701))[:, None] * [1e-25, 1, 1e25]
     record.observations[1, :, 3:] = record.next_observations[1, :, 3:] = 9
     record.observations[..., :3], record.next_observations[..., :3] = wave[:-1], wave[1:]
-    assert (fitting_span(record), fitting_gamma(span, True)) == (span, pytest.approx(gamma, abs=1e-5))
+    assert (fitting_span(record, 1000), fitting_gamma(span, True)) == (span, pytest.approx(gamma, abs=1e-5))
     assert fitting_gamma(span, False) == 0.99
+    assert [fitting_span(record, horizon) for horizon in (50, 400)] == [3, min(span, 4)]
 
 
 def test_experience_keeps_the_latest_rows(rng):
@@ -171,7 +172,7 @@ def test_tensors_take_the_same_steps_as_arrays(rng, features):
     record.actions[:], record.forbidden[..., 1] = rng.integers(2, size=record.actions.shape) * [1, 7, 1], True
     settings, parents = GresPlusSettings(decay_steps=1000, replay_ratio=4), []
     for parent, device in ((first, None), (torch.asarray(first), "cpu")):
-        replay = ReplayedTurns(settings, architecture, 0, parent)
+        replay = ReplayedTurns(settings, Problem(architecture, 100), 0, parent)
         replay.handover.stage, replay.updates = KEPT, 32
         replay.remember(record.to(device), 256)
         moved, _ = replay.improve(parent, parent, Scaling.identity(features), 556, np.random.default_rng(1))
@@ -188,7 +189,7 @@ def remembering(rng, terminates=False, features=8):
         values[:] = rng.uniform(-1, 1, values.shape)
     record.rewards[:], record.terminated[0, 0] = record.actions[..., 0], terminates
     settings = GresPlusSettings(decay_steps=10**6, replay_start=1, replay_ratio=8, critic_width=16)
-    replay = ReplayedTurns(settings, architecture, 0, parent)
+    replay = ReplayedTurns(settings, Problem(architecture, 100), 0, parent)
     replay.handover.stage = KEPT
     replay.remember(record, 4096)
     return replay, parent
@@ -227,6 +228,14 @@ def test_targets_lean_to_the_lower_critic_only_where_episodes_terminate(rng, mon
     monkeypatch.setattr(replay.critic, "fit", lambda inputs, readout, targets, *_: fitted.append(targets))
     replay.improve(parent, parent, Scaling.identity(8), 64, rng)
     assert np.median(fitted) == pytest.approx(0.99**3 * value, abs=0.5)
+
+
+@pytest.mark.parametrize(("terminates", "noise"), [(False, 0), (True, 0.1)])
+def test_targets_are_smoothed_only_where_episodes_terminate(rng, monkeypatch, terminates, noise):
+    (replay, parent), valued = remembering(rng, terminates), []
+    monkeypatch.setattr(replay, "_fit_critic", lambda batch, pace: valued.append(batch.usual_at_end))
+    replay.improve(parent, parent, Scaling.identity(8), 64, rng)  # The first policy's outputs are all 0.
+    assert np.std(valued) == pytest.approx(noise, abs=0.01)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ class Batch(NamedTuple):
     rows: Rows
     usual: Array
     usual_at_end: Array
+    """With any noise that smooths the target."""
 
     def inputs(self, numbers: Array) -> Array:
         return _critic_inputs(self.rows.starts, self.usual, numbers)

@@ -13,6 +13,8 @@ from gres_gym.state import State, Stateful
 MOST_BYTES = 2**29
 _LEAST_SPAN, _MOST_SPAN = 3, 8
 """The steps of real reward in a target. More would say too much about the noise and the policies of the past."""
+_LEAST_ROWS = 100
+"""A span grows only while so many fit into the time limit. In a short episode, reward has not far to travel."""
 _LEAST_GAMMA, _MOST_GAMMA = 0.99, 0.997
 
 
@@ -31,13 +33,15 @@ class Rows(NamedTuple):
     """On the value of the end: 0 after a termination."""
 
 
-def fitting_span(record: Transitions) -> int:
+def fitting_span(record: Transitions, horizon: int) -> int:
     """The steps in a row: as many as the median feature takes to move by its own deviation, within limits."""
     starts, ends = (to_numpy(side[record.valid]) for side in (record.observations, record.next_observations))
     paces = np.mean(np.square(ends - starts, dtype=np.float64), axis=0)
     moves = paces > 0  # A goal or a map says nothing about time.
     times = np.sqrt(starts.var(axis=0, dtype=np.float64)[moves] / paces[moves])
-    return int(np.median(times).clip(_LEAST_SPAN, _MOST_SPAN)) if len(times) else _LEAST_SPAN
+    return (
+        max(min(int(np.median(times)), _MOST_SPAN, horizon // _LEAST_ROWS), _LEAST_SPAN) if len(times) else _LEAST_SPAN
+    )
 
 
 def fitting_gamma(span: int, terminates: bool) -> float:

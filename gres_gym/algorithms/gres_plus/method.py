@@ -147,7 +147,7 @@ class GresPlus(Method):
         self.exploration, self.average = Exploration(settings, self.seed, parent), parent + 0
         self.largest_reward = like(parent, np.zeros(1, np.float32))
         has_replay = can_replay(settings, architecture)
-        self.replay = ReplayedTurns(settings, architecture, self.seed, parent) if has_replay else None
+        self.replay = ReplayedTurns(settings, self.problem, self.seed, parent) if has_replay else None
         self.before_replay = parent + 0
         """What real turns go on from if replay fails its trial."""
 

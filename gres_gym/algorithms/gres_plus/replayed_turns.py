@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from gres_gym.algorithms.base import Problem
 from gres_gym.algorithms.gres_plus.action_critic import ActionCritic, Preconditioner, Sizes
 from gres_gym.algorithms.gres_plus.action_layout import ActionLayout
 from gres_gym.algorithms.gres_plus.batch import Batch, input_count
@@ -39,7 +40,7 @@ _POLICY_DELAY = 3
 _DECAY = 0.8
 """The share of the step lengths that is gone at the end of the budget."""
 _SETTLING, _POLICY_SETTLING = 20_000, 10_000
-"""Whatever the budget, steps and the pull also shrink as 1/√updates, once there have been about so many."""
+"""Whatever the budget, steps also shrink as 1/√updates, once there have been about so many."""
 USUAL_RATE = 0.08
 """The default learning_rate. Replay takes no more, as longer steps only make its policy wander."""
 _POLICY_PACE = 0.4
@@ -51,8 +52,9 @@ _NUMBER_NOISE, _OPTION_NOISE, _NOISE_DECAY = 0.2, 0.25, 0.7
 """The deviations of an output in the env, and the share of them that is gone at the end of the budget."""
 _TEMPERATURE = 0.25
 """Choices are also drawn at random. On states that look alike, members would only repeat one cycle of actions."""
-_PESSIMISM = 0.35
-"""Where episodes terminate, a target's value lies this far from the two critics' mean to the lower one."""
+_TARGET_NOISE, _PESSIMISM = 0.1, 0.35
+"""Where episodes terminate, a target's action is smoothed as in TD3, and its value lies this far from the two critics'
+mean to the lower one."""
 _GAP = 0.5
 _PULL, _CENTRING = 0.25, 0.1
 """How strongly a number is drawn to the one that was played, and to the middle of its range."""
@@ -120,7 +122,8 @@ class ReplayedTurns(Stateful):
         "terminates": "_terminates",
     }
 
-    def __init__(self, settings: Any, architecture: Architecture, seed: int, parent: Array) -> None:
+    def __init__(self, settings: Any, problem: Problem, seed: int, parent: Array) -> None:
+        architecture, self._horizon = problem
         network, xp = architecture.network, namespace(parent)
         assert isinstance(network, MLP)
         self._settings, self._network, self._table = settings, network, normal_table(seed, parent)
@@ -173,7 +176,7 @@ class ReplayedTurns(Stateful):
         elif steps > start - _window(start):
             record = replace(record, rewards=record.rewards + settings.reward_shift)
             if not self.span:  # Once, as a mix of discounts would look like reward.
-                self.span = fitting_span(record)
+                self.span = fitting_span(record, self._horizon)
                 self.gamma = fitting_gamma(self.span, self._terminates) if settings.gamma is None else settings.gamma
             self.experience.add(rows_of(record, self._layout, self.span, self.gamma))
 
@@ -194,7 +197,9 @@ class ReplayedTurns(Stateful):
         def batch_at(places: Array) -> Batch:
             rows = self.experience.at(places)
             rows = rows._replace(starts=scaling.apply(rows.starts), ends=scaling.apply(rows.ends))
-            return Batch(rows, self._numbers(mean_layers, rows.starts), self._numbers(mean_layers, rows.ends))
+            at_end = self._numbers(mean_layers, rows.ends)
+            noise = _TARGET_NOISE * self._normal(rng, *at_end.shape) if self._terminates else 0
+            return Batch(rows, self._numbers(mean_layers, rows.starts), self._layout.clipped(at_end + noise))
 
         for places in self.experience.draw((count, BATCH), _window(steps), rng):
             if self.updates % self._refresh_interval == 0 or self.updates in (4, 12, 32):
@@ -268,8 +273,8 @@ class ReplayedTurns(Stateful):
         excess = outputs - numbers  # An output beyond its limit goes no further, and is drawn back.
         slopes = slopes * (excess * slopes <= 0) - 0.3 * excess
         # The critic knows only the actions near those that were played, the less so the more numbers they have.
-        # And noise explores little at a limit.
-        pull = _PULL * min(numbers.shape[1], 8) ** 0.5 * self._settled(_POLICY_SETTLING)
+        # That matters for good where a wrong one can end the episode. And noise explores little at a limit.
+        pull = _PULL * min(numbers.shape[1], 8) ** 0.5 * (1 if self._terminates else self._settled(_POLICY_SETTLING))
         return slopes + pull * (rows.numbers - numbers) - _CENTRING * pace * numbers
 
 
