@@ -17,7 +17,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from common import markdown, median_pair, middle_seconds, replace_section, seconds_text
+from common import markdown, median_pair, merged_into, middle_seconds, replace_section, seconds_text
 from learning import TASKS
 
 from gres_gym.formatting import count
@@ -101,8 +101,7 @@ def main(arguments: argparse.Namespace, earlier: Path) -> None:
     }
     print(thresholds(results, name))
     if arguments.write:
-        results = (json.loads(RESULTS.read_text(encoding="utf-8")) if RESULTS.exists() else {}) | results
-        RESULTS.write_text(json.dumps(results) + "\n", encoding="utf-8")
+        results = merged_into(RESULTS, results)
         replace_section(ROOT / "docs" / "results.md", "against-release", thresholds(results, name))
 
 

@@ -6,12 +6,21 @@ With --write, those rows of the table in docs/results.md are replaced.
 """
 
 import argparse
-import json
 import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common import geometric_mean, markdown, middle_seconds, on_cores, peer, replace_section, seconds_text, seconds_to
+from common import (
+    geometric_mean,
+    markdown,
+    merged_into,
+    middle_seconds,
+    on_cores,
+    peer,
+    replace_section,
+    seconds_text,
+    seconds_to,
+)
 
 RESULTS = Path(__file__).parent / "results" / "beside_sac.json"
 PAGE = Path(__file__).parents[1] / "docs" / "results.md"
@@ -75,6 +84,5 @@ if __name__ == "__main__":
     results = {env: measure(env, arguments.seeds) for env in arguments.envs or TASKS}
     print(table(results))
     if arguments.write:
-        results = (json.loads(RESULTS.read_text(encoding="utf-8")) if RESULTS.exists() else {}) | results
-        RESULTS.write_text(json.dumps(results) + "\n", encoding="utf-8")
+        results = merged_into(RESULTS, results)
         replace_section(PAGE, "beside-sac", table(results))

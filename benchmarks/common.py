@@ -1,6 +1,7 @@
 """What the benchmarks share: throw-away runs, peers in their own environments, and tables."""
 
 import argparse
+import json
 import math
 import os
 import platform
@@ -124,6 +125,13 @@ def replace_section(page: Path, name: str, text: str) -> None:
     if not closing:
         sys.exit(f"{page} has no section marked {name}")
     page.write_text(f"{before}{opening}{text}\n{closing}{after}", encoding="utf-8")
+
+
+def merged_into(path: Path, results: dict[str, Any]) -> dict[str, Any]:
+    """Store these results in a JSON file, in place of any under the same names, and return all that it holds."""
+    results = (json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}) | results
+    path.write_text(json.dumps(results) + "\n", encoding="utf-8")
+    return results
 
 
 def run_sections(sections: dict[str, Callable[[], str]], page: str, description: str) -> None:

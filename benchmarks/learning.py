@@ -257,7 +257,7 @@ def returns(bench: Bench) -> str:
     rows = []
     for env, steps in BUDGETS.items():
         options = {"steps": steps, "preset": False, "settings": _scoring(env)}
-        whole, real = bench.outcomes("budget", "gres-plus", env, 3, **options), []
+        whole, real = bench.outcomes("budget", "gres-plus", env, 5 if steps <= 200_000 else 3, **options), []
         if steps < 1_000_000:
             options["settings"] = _scoring(env) | {"replay_ratio": 0}
             real = bench.outcomes("budget, no replay", "gres-plus", env, 1, **options)
