@@ -28,8 +28,8 @@ POPULATION, WIDTHS, RANKS = 1024, (256, 1024), (0, 1)
 # Each kind of env, with the length of its episodes.
 ENVS = {"Pendulum, compiled": 200, "CartPole, a vector env of 1,024 lanes": 50, "Pendulum, through Gymnasium": 200}
 SIGMAS, TUNING_SEEDS, SEEDS = (1.0, 2.0), (1000, 1001), range(7)
-# For each population: the budget, and the learning rates to try.
-SEARCHES = {128: (4_000_000, (0.5, 1.0)), 1024: (10_000_000, (1.0, 2.0, 4.0))}
+# For each population: the budgets of a tuning run and of a reported one, and the learning rates to try.
+SEARCHES = {128: (4_000_000, 4_000_000, (0.5, 1.0)), 1024: (10_000_000, 24_000_000, (1.0, 2.0, 4.0))}
 # The threshold, and the budget.
 TASKS = {"CartPole-v1": (475, 1_000_000), "Acrobot-v1": (-100, 2_000_000)}
 
@@ -115,16 +115,16 @@ def _summary(steps: list[float]) -> str:
 
 def _on_pendulum(population: int, rank: int, chosen: tuple[float, float], seeds: Iterable[int]) -> list[float]:
     settings = {"population": population, "momentum": 0.0, "sigma": chosen[0], "learning_rate": chosen[1]}
-    budget = SEARCHES[population][0]
+    budget = SEARCHES[population][0 if seeds is TUNING_SEEDS else 1]
     return [_steps_to_solve("es", "Pendulum-v1", -200, budget, seed, noise_rank=rank, **settings) for seed in seeds]
 
 
 @section
 def solving() -> str:
     rows = []
-    for (population, (budget, learning_rates)), rank in product(SEARCHES.items(), RANKS):
+    for (population, (tuning_budget, budget, learning_rates)), rank in product(SEARCHES.items(), RANKS):
         costs = {
-            chosen: np.minimum(_on_pendulum(population, rank, chosen, TUNING_SEEDS), 2 * budget).sum()
+            chosen: np.minimum(_on_pendulum(population, rank, chosen, TUNING_SEEDS), 2 * tuning_budget).sum()
             for chosen in product(SIGMAS, learning_rates)
         }
         best = min(costs, key=costs.__getitem__)
