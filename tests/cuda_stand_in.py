@@ -3,12 +3,14 @@
 It shows that code would run on a GPU, and how often it would wait for it. It says nothing about speed.
 """
 
+import warnings
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 GPU = torch.device("cuda", 0)
 _MARK = "is_on_stand_in"
@@ -40,17 +42,38 @@ def _device_type(value):
     return torch.device(value).type if is_device else None
 
 
+class Graph(TorchDispatchMode):
+    """As a CUDA graph does, it repeats the very operations on the very tensors, whatever Python has done since."""
+
+    def __init__(self):
+        super().__init__()
+        self._calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if not (function.is_view or function.__name__.startswith("_unsafe_view")):
+            self._calls.append((function, args, kwargs or {}, _leaves(result)))
+        return result
+
+    def replay(self):
+        with torch._C.DisableTorchFunction():
+            for function, args, kwargs, results in self._calls:
+                for old, new in zip(results, _leaves(function(*args, **kwargs)), strict=True):
+                    if isinstance(old, torch.Tensor) and old is not new:
+                        old.copy_(new)
+
+
 class StandIn(TorchFunctionMode):
     syncs = 0
     """How often the host has had to wait for the device."""
     operations = 0
-    _mapping = False
+    _mapping = _capturing = False
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(function, "__name__", "")
         if name in ("__get__", "__set__"):
             return self._attribute(function, args)
-        if name == "_parse_to":
+        if name in ("_parse_to", "__deepcopy__"):
             return function(*args, **kwargs)
         if name in ("numpy", "__array__") and _on_gpu(args[0]):
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
@@ -79,6 +102,8 @@ class StandIn(TorchFunctionMode):
         result = function(*args, **(kwargs | {"device": "cpu"} if "device" in kwargs else kwargs))
         if not isinstance(result, torch.Tensor) or (result is source and _on_gpu(source) == to_gpu):
             return result
+        if self._capturing and function.__name__ in ("to", "as_tensor", "asarray", "tensor", "cpu"):
+            raise RuntimeError("a transfer is not permitted when stream is capturing")
         self.syncs += _on_gpu(source) and not to_gpu
         # A transfer always copies, so nothing may rely on sharing memory with the source.
         return _marked(result.clone() if to_gpu or _on_gpu(source) else result, to_gpu)
@@ -102,6 +127,15 @@ class StandIn(TorchFunctionMode):
             raise RuntimeError(f"{name} is not implemented for integers on CUDA")
         self.syncs += name in _WAITING
 
+    @contextmanager
+    def capture(self, graph, **options):
+        self._capturing, syncs = True, self.syncs
+        with graph:
+            yield
+        self._capturing = False
+        if self.syncs > syncs:
+            raise RuntimeError("a wait is not permitted when stream is capturing")
+
     def vmap(self, function):
         """Within a vmap, tensors are wrapped anew and lose their marks."""
 
@@ -123,4 +157,40 @@ def cuda_stand_in(free_bytes=10**11):
         patch.setattr(torch.cuda, "get_device_capability", lambda device: (6, 1))  # Too old for torch.compile.
         patch.setattr(torch.cuda, "mem_get_info", lambda device=None: (free_bytes, free_bytes))
         patch.setattr(torch, "vmap", stand_in.vmap)
+        patch.setattr(torch.cuda, "CUDAGraph", Graph)
+        patch.setattr(torch.cuda, "graph", stand_in.capture)
         yield stand_in
+
+
+class Card:
+    """A real GPU, with the stand-in's counts."""
+
+    def __init__(self, warned):
+        self._warned, self._earlier = warned, self._allocations()
+
+    def _allocations(self):
+        return torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+
+    @property
+    def operations(self):
+        return self._allocations() - self._earlier
+
+    @property
+    def syncs(self):
+        return sum("synchronizing" in str(warning.message) for warning in self._warned)
+
+
+@contextmanager
+def any_gpu():
+    """The machine's GPU if it has one, and otherwise the stand-in."""
+    if not torch.cuda.is_available():
+        with cuda_stand_in() as stand_in:
+            yield stand_in
+        return
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.filterwarnings("always", ".*synchronizing")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield Card(warned)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")

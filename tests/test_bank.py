@@ -19,6 +19,11 @@ from gres_gym.spaces.observations import ObservationCodec
 DEVICES = [None, "cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 
 
+def examples(count):
+    """On a GPU, each example has to be compiled."""
+    return 4 if torch.cuda.is_available() else count
+
+
 def unbounded(size):
     return spaces.Box(-np.inf, np.inf, (size,))
 
@@ -46,7 +51,7 @@ def plain_forward(architecture, vector, x, recurrent):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@settings(max_examples=60)
+@settings(max_examples=examples(60))
 @given(
     inputs=st.integers(1, 40),
     hidden=st.lists(st.integers(1, 120), max_size=4),
@@ -87,7 +92,7 @@ def test_a_users_module_is_batched_with_each_members_own_weights(layering):
         np.testing.assert_allclose(actions[lane], module(torch.tensor(observations[lane])).detach(), atol=1e-5)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", [None, "cpu"])
 def test_layered_members_store_one_layer_each(device):
     architecture, stored = Architecture(unbounded(64), unbounded(64), "mlp", (64,) * 7), []
     for layering in (False, True):

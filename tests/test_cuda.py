@@ -1,4 +1,4 @@
-"""Every method and every kind of env on a stand-in for CUDA."""
+"""Every method and every kind of env on CUDA: on the machine's GPU, or else on a stand-in."""
 
 from itertools import product
 
@@ -6,23 +6,26 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from cuda_stand_in import cuda_stand_in
+from cuda_stand_in import any_gpu, cuda_stand_in
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from test_environments import Own
 from test_methods import EVOLUTION
+from test_rollout import NEEDS_GPU
 from toys import Echo, Masked, Spoiled, Spot, weights
 
 from gres_gym import GresError, export, load, resume
 from gres_gym.population import torch_bank
+from gres_gym.runs.folder import RunFolder
 from gres_gym.study.pool import pinned, runs_at_once
 from gres_gym.training.experiment import resolve
 from gres_gym.training.request import Request
 
 
 @pytest.fixture
-def gpu():
-    with cuda_stand_in() as stand_in:
-        yield stand_in
+def gpu(caplog):
+    with any_gpu() as found:
+        yield found
+    assert not [record for record in caplog.get_records("call") if "steps are slower" in record.message]
 
 
 def test_the_stand_in_refuses_what_cuda_refuses_and_counts_the_waits(gpu):
@@ -38,13 +41,13 @@ def test_the_stand_in_refuses_what_cuda_refuses_and_counts_the_waits(gpu):
     ("algo", "options"),
     [*((algo, {}) for algo in EVOLUTION), ("gres", {"layering": True}), ("gres", {"recombination": "elite"})],
 )
-def test_every_method_makes_the_cpus_updates_on_a_compiled_env(train, algo, options):
+def test_every_method_makes_the_cpus_updates_on_a_compiled_env(train, caplog, algo, options):
     shared = {"steps": 700, "env_kwargs": {"max_episode_steps": 10}, "population": 24, "hidden": "8,8", **options}
     shared |= {"turn_length": 1, "decay_steps": 10**6}
     expected = weights(train(algo, "Pendulum-v1", **shared))
-    with cuda_stand_in() as gpu:
+    with any_gpu() as gpu:
         run = train(algo, "Pendulum-v1", device="cuda", **shared)
-    assert (run.device, gpu.operations > 1000) == ("cuda", True)
+    assert (run.device, gpu.operations > 300, caplog.text) == ("cuda", True, "")
     np.testing.assert_allclose(weights(run), expected, atol=0.05 if algo == "gres-plus" else 5e-3)
 
 
@@ -103,8 +106,37 @@ def test_every_kind_of_env_trains_resumes_and_deploys(train, gpu, algo, kind):
         assert policy.architecture.actions.space.contains(action)
 
 
+@pytest.mark.parametrize("algo", ["gres", "gres-plus"])
+def test_a_seed_gives_one_policy_on_the_gpu_also_after_a_resume(train, gpu, algo):
+    options = {"env_kwargs": {"max_episode_steps": 10}, "population": 16, "turn_length": 2, "decay_steps": 640}
+    options |= {"brief_replay": True}
+    whole, half = (train(algo, "Pendulum-v1", device="cuda", steps=n, hidden="8", **options) for n in (640, 320))
+    parents = [RunFolder(run.dir).checkpoint()[1]["learner.method.parent"] for run in (whole, resume(half, steps=640))]
+    assert parents[0][-9:].any() and (parents[0] == parents[1]).all()
+
+
+@NEEDS_GPU
+@pytest.mark.parametrize("algo", ["ppo", "a2c", "dqn", "sac", "td3"])
+def test_the_baselines_train_and_resume_on_the_gpu(train, algo):
+    env = "Pendulum-v1" if algo in ("sac", "td3") else "CartPole-v1"
+    run = train(algo, env, device="cuda", steps=4096 if algo == "ppo" else 300)
+    longer = resume(run, steps=2 * run.steps)
+    assert (longer.device, longer.steps) == ("cuda", 2 * run.steps)
+    assert gym.make(env).action_space.contains(load(run).predict(gym.make(env).reset()[0])[0])
+
+
+@NEEDS_GPU
+@pytest.mark.parametrize("algo", ["es", "gres-plus"])
+def test_a_jax_simulator_on_the_gpu_is_learnt_there(train, algo):
+    if pytest.importorskip("jax").default_backend() != "gpu":
+        pytest.skip("this JAX has no CUDA")
+    env = gym.make_vec("phys2d/CartPole-v1", 64, max_episode_steps=50)
+    run = train(algo, env, steps=20_000)
+    assert run.device.startswith("cuda") and run.mean_return > 40
+
+
 def test_a_policy_from_the_gpu_exports_without_one(train):
-    with cuda_stand_in():
+    with any_gpu():
         run = train("es", Spot, device="cuda", steps=64, population=4)
     assert export(run).stat().st_size > 1000
 

@@ -6,11 +6,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from cuda_stand_in import cuda_stand_in
+from cuda_stand_in import any_gpu
 from gymnasium.vector import SyncVectorEnv
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from test_bank import DEVICES, members_of, plain_forward, unbounded
+from test_bank import DEVICES, examples, members_of, plain_forward, unbounded
 from toys import Echo, Recall, weights
 
 from gres_gym import GresError, Method, optimiser, resume
@@ -53,7 +53,7 @@ def test_noise_has_the_rank_unit_variance_and_a_sum_of_full_rank(rank):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@settings(max_examples=30)
+@settings(max_examples=examples(30))
 @example(inputs=70, hidden=[100, 64, 20], outputs=90, kind="recurrent", activation="tanh", rank=2, lanes=110)
 @given(
     inputs=st.integers(1, 40),
@@ -168,7 +168,7 @@ def test_a_gpu_makes_the_cpus_updates_and_is_awaited_once_a_generation(train, al
     options, waits = {"steps": 1500, "population": 24, "turn_length": 5, "hidden": "8,8", **SHORT}, []
     options |= {"noise_rank": 2, "checkpoint_seconds": 1e6, "decay_steps": 10**8}
     on_cpu, dense = (weights(train(algo, "Pendulum-v1", **options | x)) for x in ({}, {"noise_rank": 0}))
-    with cuda_stand_in() as gpu:
+    with any_gpu() as gpu:
         run = train(algo, "Pendulum-v1", device="cuda", callbacks=[lambda _: waits.append(gpu.syncs)], **options)
     np.testing.assert_allclose(weights(run), on_cpu, atol=5e-3)
     assert abs(dense - on_cpu).max() > 0.05

@@ -4,10 +4,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from cuda_stand_in import any_gpu, cuda_stand_in
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from toys import Echo, weights
 
 from gres_gym import GresError
+from gres_gym.algorithms.base import Problem
 from gres_gym.algorithms.gres import Gres
 from gres_gym.algorithms.settings import validate
 from gres_gym.envs.classic_control import BY_ENTRY_POINT
@@ -18,6 +20,7 @@ from gres_gym.kernels.lanes import LaneEnv
 from gres_gym.policy.architecture import Architecture
 from gres_gym.policy.normaliser import Scaling
 from gres_gym.rollout.batched_lanes import BatchedCollector
+from gres_gym.rollout.captured import tensor_collector
 from gres_gym.rollout.compiled import CompiledCollector
 from gres_gym.rollout.pooled import PooledCollector
 from gres_gym.rollout.tensor_env import TensorSimulator
@@ -103,7 +106,7 @@ def collector(name, architecture):
     if name == "numba":
         return CompiledCollector(dynamics_of("CartPole-v1"), 25, architecture, 1)
     if name in ("cpu", "cuda"):
-        return BatchedCollector(TensorSimulator(dynamics_of("CartPole-v1"), 25, name), architecture, name)
+        return tensor_collector(dynamics_of("CartPole-v1"), 25, architecture, name)
     env = SyncVectorEnv([cart_pole] * 8, autoreset_mode=name)
     return BatchedCollector(VectorEnvSimulator(env, None, architecture, Traits()), architecture, None)
 
@@ -112,7 +115,8 @@ def plan_for(policy, **options):
     env = cart_pole()
     architecture = Architecture(env.observation_space, env.action_space, policy, (8,))
     parent = np.random.default_rng(0).standard_normal(architecture.size, np.float32)
-    return architecture, Gres(parent, validate(Gres.Settings, {"group_size": 3, "turn_length": 4, **options})).plan()
+    settings = validate(Gres.Settings, {"group_size": 3, "turn_length": 4, **options})
+    return architecture, Gres(parent, settings, problem=Problem(architecture, 25)).plan()
 
 
 SCALING = Scaling(np.zeros(4, np.float32), np.full(4, 10, np.float32), 8.0)
@@ -128,6 +132,39 @@ def test_every_collector_plays_the_same_episodes_as_group_turn_env(name, policy,
         if field == "recurrent":  # It means nothing once the episode is over.
             continue
         np.testing.assert_allclose(getattr(ours, field), values, atol=1e-3, rtol=1e-4, err_msg=field)
+
+
+@pytest.mark.parametrize("reads_table", [False, True])
+@pytest.mark.parametrize(("policy", "options"), [("mlp", {}), ("recurrent", {}), ("mlp", {"layering": True})])
+def test_a_cuda_graph_plays_each_generations_own_members_and_seeds(monkeypatch, caplog, policy, options, reads_table):
+    monkeypatch.setattr("gres_gym.population.torch_bank.can_compile", lambda device: reads_table)
+    if not torch.cuda.is_available():
+        for module in ("population.torch_bank", "rollout.tensor_env", "rollout.captured"):
+            monkeypatch.setattr(f"gres_gym.{module}.fuse", lambda function, _: function)
+    architecture, first = plan_for(policy, population=24, episodes=2, **options)
+    parent = first.population.parent
+    second = replace(first, population=replace(first.population, parent=-parent, sigma=2.0), seeds=first.seeds + 1)
+    uneven = replace(first, population=replace(first.population, sigma=abs(parent)))
+    with any_gpu():
+        ours, plain = collector("cuda", architecture), collector("numba", architecture)
+        for plan, scaling in ((first, SCALING), (second, SCALING._replace(scale=SCALING.scale / 2)), (uneven, SCALING)):
+            got, expected = (x.collect(plan, scaling, 25).to(None) for x in (ours, plain))
+            assert len(np.unique(expected.steps.sum(-1))) > 2
+            for field in ("scores", "steps", "moments", "terminated", "truncated"):
+                np.testing.assert_allclose(getattr(got, field), getattr(expected, field), atol=1e-3, err_msg=field)
+    assert not caplog.text
+
+
+def test_a_gpu_that_cannot_capture_plays_the_same_episodes(caplog):
+    def refused(*arguments, **options):
+        raise RuntimeError("not permitted")
+
+    architecture, plan = plan_for("mlp", population=24)
+    with cuda_stand_in(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "graph", refused)
+        got = collector("cuda", architecture).collect(plan, SCALING, 25).to(None)
+    np.testing.assert_allclose(got.scores, collector("numba", architecture).collect(plan, SCALING, 25).scores)
+    assert caplog.text.count("CUDA graph failed (not permitted)") == 1
 
 
 @pytest.mark.parametrize("name", ["numba", "cpu", pytest.param("cuda", marks=NEEDS_GPU)])

@@ -51,6 +51,25 @@ class LaneWeights:
 
 
 @dataclass(frozen=True)
+class TableLaneWeights(LaneWeights):
+    """Compiled, it reads each lane's noise from the table, which fits a GPU's cache as built weights do not."""
+
+    sigma: Array
+    """One number, or one a parameter."""
+    table: Array
+    offsets: Array
+    signs: Array
+    bounds: tuple[int, ...]
+
+    def apply(self, layer: int, matrix: Array, inputs: Array) -> Array:
+        start, stop = self.bounds[layer : layer + 2]
+        noise = noise_rows(self.table[start:], self.offsets, stop - start).reshape(-1, *matrix.shape)
+        noise = noise * (self.sigma[start:stop].reshape(matrix.shape) if self.sigma.ndim else self.sigma)
+        own = (inputs[..., None] * noise[:, :-1]).sum(1) + noise[:, -1]
+        return affine(layer, matrix, inputs) + self.signs[:, None] * own
+
+
+@dataclass(frozen=True)
 class Perturbation(ABC):
     """Member m of group k gets its noise from the numbers in a table that start at `offsets[k, m]`.
 
@@ -112,6 +131,12 @@ class Dense(Perturbation):
     def in_lanes(self, parent: Array, built: list[Array], acting: np.ndarray) -> LaneWeights:
         in_order = np.array_equal(acting, np.arange(self.offsets.size))
         return LaneWeights(built[0] if in_order else built[0][like(parent, acting)])
+
+    def in_table(self, parent: Array, sigma: Array, bounds: tuple[int, ...], acting: np.ndarray) -> LaneWeights:
+        """As `in_lanes`, with nothing built. For an MLP whose layers start and end at `bounds`."""
+        sigma = like(parent, sigma if np.ndim(sigma) else np.float32(sigma))
+        offsets, signs = (like(parent, x.ravel()[acting]) for x in (self.offsets, self.signs))
+        return TableLaneWeights(parent, sigma, self.table_values(parent), offsets, signs, bounds)
 
 
 @dataclass(frozen=True)

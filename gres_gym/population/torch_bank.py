@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from itertools import count
 from typing import Any
@@ -11,9 +12,9 @@ import torch
 
 from gres_gym.arrays import Array, like
 from gres_gym.policy.architecture import Architecture
-from gres_gym.policy.network import MLP
+from gres_gym.policy.network import MLP, Network
 from gres_gym.policy.normaliser import Scaling
-from gres_gym.population.perturbation import LaneWeights
+from gres_gym.population.perturbation import Dense, LaneWeights
 from gres_gym.population.population import Population
 
 _FUSED = count()
@@ -23,6 +24,11 @@ def can_compile(device: str) -> bool:
     """On CUDA, torch.compile needs Triton, which Windows builds lack, and a card from Volta on."""
     is_cuda = torch.device(device).type == "cuda"
     return is_cuda and find_spec("triton") is not None and torch.cuda.get_device_capability(device) >= (7, 0)
+
+
+def warn_of_slower_steps(attempt: str, error: Exception) -> None:
+    cause = str(error).strip().partition("\n")[0]
+    logging.getLogger("gres_gym").warning("%s failed (%s), so the GPU's steps are slower", attempt, cause)
 
 
 def fuse(function: Callable[..., Any], device: str) -> Callable[..., Any]:
@@ -46,11 +52,14 @@ def fuse(function: Callable[..., Any], device: str) -> Callable[..., Any]:
             return chosen(*arguments)
         except Exception as error:  # Triton also needs a C compiler and Python's headers.
             chosen, result = function, function(*arguments)
-            cause = str(error).strip().partition("\n")[0]
-            logging.getLogger("gres_gym").warning("torch.compile failed (%s), so the GPU's steps are slower", cause)
+            warn_of_slower_steps("torch.compile", error)
             return result
 
     return run
+
+
+def is_plain_mlp(network: Network) -> bool:
+    return isinstance(network, MLP) and not network.toeplitz
 
 
 class TorchBank:
@@ -58,17 +67,31 @@ class TorchBank:
         self._architecture, self._device = architecture, device
         self._slots = torch.as_tensor(architecture.actions.slots, device=device)
         network = architecture.network
-        self._decide = fuse(self._forward, device) if isinstance(network, MLP) else self._forward
+        self._decide = fuse(self.forward, device) if isinstance(network, MLP) else self.forward
+        self._can_read_table = is_plain_mlp(network) and can_compile(device)
 
     def load(self, population: Population, scaling: Scaling) -> None:
         population = population.to(self._device)
         self._parent, self._perturbation = population.parent, population.perturbation
-        self._scaling = Scaling(like(self._parent, scaling.mean), like(self._parent, scaling.scale), scaling.limit)
+        self.scaling = Scaling(like(self._parent, scaling.mean), like(self._parent, scaling.scale), scaling.limit)
         self._acting = np.zeros(0, np.int64)
-        self.weights = self._perturbation.build(self._parent, population.centre, population.sigma)
+        noise, parent, sigma = self._perturbation, self._parent, population.sigma
+        if self._can_read_table and isinstance(noise, Dense) and population.centres is None:
+            self._in_lanes_of = partial(noise.in_table, parent, sigma, self._architecture.network.bounds)
+        else:
+            self.weights = noise.build(parent, population.centre, sigma)
+            self._in_lanes_of = partial(noise.in_lanes, parent, self.weights)
 
-    def _forward(self, weights: LaneWeights, observations: Array, recurrent: Array, bias: Array | None) -> Any:
-        inputs = self._scaling.apply(observations).nan_to_num(-self._scaling.limit)
+    def weights_of(self, acting: np.ndarray) -> LaneWeights:
+        if not np.array_equal(acting, self._acting):  # A turn has passed.
+            self._acting, self._in_lanes = acting.copy(), self._in_lanes_of(np.maximum(acting, 0))
+        return self._in_lanes
+
+    def forward(
+        self, weights: LaneWeights, scaling: Scaling, observations: Array, recurrent: Array, bias: Array | None
+    ) -> Any:
+        """The actions, the next recurrent state, and every layer's values."""
+        inputs = scaling.apply(observations).nan_to_num(-scaling.limit)
         layers, recurrent = self._architecture.network.forward(weights.parameters, inputs, recurrent, weights.apply)
         outputs = layers[-1].nan_to_num(0.0) if bias is None else layers[-1].nan_to_num(0.0) + bias
         return self._architecture.actions.decide(outputs, self._slots), recurrent, layers
@@ -82,11 +105,8 @@ class TorchBank:
         bias: Array | None = None,
         activations: Array | None = None,
     ) -> Array:
-        if not np.array_equal(acting, self._acting):  # A turn has passed.
-            self._acting = acting.copy()
-            self._in_lanes = self._perturbation.in_lanes(self._parent, self.weights, np.maximum(acting, 0))
         inputs = (None if x is None else like(self._parent, x) for x in (observations, recurrent, bias))
-        actions, following, layers = self._decide(self._in_lanes, *inputs)
+        actions, following, layers = self._decide(self.weights_of(acting), self.scaling, *inputs)
         if recurrent.shape[1]:
             recurrent[...] = like(recurrent, following)
         if activations is not None:

@@ -9,7 +9,7 @@ import numpy as np
 from gres_gym.arrays import Array, like, namespace, on_device, to_numpy, zeros
 from gres_gym.policy.architecture import Architecture
 from gres_gym.policy.normaliser import Scaling
-from gres_gym.population.bank import make_bank
+from gres_gym.population.bank import Bank, make_bank
 from gres_gym.rollout.play import play
 from gres_gym.rollout.trajectory import Plan, Trajectory, joined
 from gres_gym.state import State
@@ -62,7 +62,7 @@ class _Totals(NamedTuple):
     idle_steps: Array
 
 
-def _booked(totals: _Totals, observations: Array, at_turn: Array, outcome: Outcome, stops_at_end: bool) -> _Totals:
+def booked(totals: _Totals, observations: Array, at_turn: Array, outcome: Outcome, stops_at_end: bool) -> _Totals:
     """What GroupTurnEnv does for one env, for all lanes at once: book a step to the member whose turn it is."""
     xp, counted = namespace(observations), totals.playing & outcome.acted
     acting = at_turn & counted[:, None]
@@ -84,16 +84,11 @@ def _booked(totals: _Totals, observations: Array, at_turn: Array, outcome: Outco
 
 class BatchedLanes:
     def __init__(self, simulator: Any, architecture: Architecture) -> None:
-        self.simulator, self._architecture, self.device, self._book = (
-            simulator,
-            architecture,
-            simulator.device,
-            _booked,
-        )
+        self.simulator, self._architecture, self.device, self._book = simulator, architecture, simulator.device, booked
         if self.device is not None:
             from gres_gym.population.torch_bank import fuse
 
-            self._book = fuse(_booked, self.device)
+            self._book = fuse(booked, self.device)
         self.is_open = np.zeros(0, bool)
         """Which lanes have an episode that a segment left open."""
         self.scored = 0
@@ -137,16 +132,19 @@ class BatchedLanes:
         if not record:
             if self.device is None and not self.simulator.lanes:  # The bank can skip lanes whose episode is over.
                 self.acting = np.where(self._totals.playing, self.acting, -1)
-            if step + 1 < self._next_check or step + 1 == self._limit:
-                return True
-            self._next_check = (step + max(step // 4, _LEAST_STEPS_BETWEEN_SYNCS)) * self._is_on_gpu
-            return bool(xp.any(self._totals.playing))
+            return self._is_any_playing(step)
         record.next_observations[:, step], record.rewards[:, step] = outcome.next_observations, outcome.rewards
         record.terminated[:, step], record.truncated[:, step] = outcome.terminated, outcome.truncated
         record.valid[:, step] = outcome.acted
         if self.recurrent.shape[1]:
             self.recurrent = self.recurrent * (outcome.acted & ~(outcome.terminated | outcome.truncated))[:, None]
         return True
+
+    def _is_any_playing(self, step: int) -> bool:
+        if step + 1 < self._next_check or step + 1 == self._limit:
+            return True
+        self._next_check = (step + max(step // 4, _LEAST_STEPS_BETWEEN_SYNCS)) * self._is_on_gpu
+        return bool(self._totals.playing.any())
 
     def end(self) -> None:
         into, episode = self._into, self._episode
@@ -191,8 +189,11 @@ class BatchedCollector:
             part = plan if lanes == groups else plan.subset(np.resize(batch, lanes))
             self._bank.load(part.population, scaling)
             self._lanes.scored = len(batch)
-            parts.append(play(self._lanes, self._bank, self._architecture, part, limit, deadline))
+            parts.append(play(self._lanes, self._bank_for(plan), self._architecture, part, limit, deadline))
         return joined(parts, batches)
+
+    def _bank_for(self, plan: Plan) -> Bank | None:
+        return self._bank
 
     def _compile(self, plan: Plan, scaling: Scaling) -> Trajectory:
         """One step of a generation's very shapes. A user's simulator is spared it, as its steps count."""

@@ -143,8 +143,7 @@ def training_collector(task: Task, architecture: Architecture, placement: Placem
         if not placement.device:
             on_cpu = HostCollector if placement.shares_weights else CompiledCollector
             return on_cpu(dynamics, task.horizon, architecture, placement.workers)
-        from gres_gym.rollout.tensor_env import TensorSimulator
+        from gres_gym.rollout.captured import tensor_collector
 
-        tensors = TensorSimulator(dynamics, task.horizon, placement.device)
-        return BatchedCollector(tensors, architecture, placement.device)
+        return tensor_collector(dynamics, task.horizon, architecture, placement.device)
     return PooledCollector(pool, "training", task.lanes or TRAINING_LANES, architecture, task)

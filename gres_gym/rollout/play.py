@@ -38,14 +38,17 @@ class Lanes(Protocol):
 
 def play(
     lanes: Lanes,
-    bank: Bank,
+    bank: Bank | None,
     architecture: Architecture,
     plan: Plan,
     limit: int,
     deadline: float,
     heartbeat: Callable[[], None] = lambda: None,
 ) -> Trajectory:
-    """Play a plan whose members `bank` holds. `heartbeat` is called after every step, to show that no env hangs."""
+    """Play a plan whose members `bank` holds, or which the lanes run themselves if there is none.
+
+    `heartbeat` is called after every step, to show that no env hangs.
+    """
     groups, device = plan.population.groups, lanes.device
     trajectory, activations = Trajectory.blank(architecture, plan, device), None
     if plan.rounds:
@@ -68,7 +71,7 @@ def play(
             if plan.action_noise:
                 noise = np.float32(plan.action_noise) * architecture.actions.noise(seeds, np.array([step]))[:, 0]
                 bias = like(lanes.recurrent, noise) + (0 if bias is None else bias)
-            actions = bank.act(lanes.observations, lanes.acting, lanes.recurrent, bias, activations)
+            actions = bank and bank.act(lanes.observations, lanes.acting, lanes.recurrent, bias, activations)
             if record:
                 record.activations[:, step], record.actions[:, step] = activations, actions
             goes_on = lanes.step(actions, step)

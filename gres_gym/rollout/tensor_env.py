@@ -103,8 +103,8 @@ class TensorSimulator:
         self.device: str | None = device
         self.final_info: dict[str, Array] = {}
         self._reset, self._step = (_TensorProgram(x, self._dtype, device) for x in (dynamics.reset, dynamics.step))
-        self._advance = fuse(self._advanced, device)
-        self._lanes: tuple[Array, ...] = ()
+        self._advance = fuse(self.advanced, device)
+        self.episodes: tuple[Array, ...] = ()
         """The states, and the seeds and ages of their episodes."""
 
     def begin(self, seeds: np.ndarray, fresh: np.ndarray, segment_steps: int) -> None:
@@ -113,11 +113,11 @@ class TensorSimulator:
         states, ages = lanes.new_zeros((len(seeds), self._size), dtype=self._dtype), torch.zeros_like(lanes)
         if not fresh.all():
             is_open = on_device(~fresh, self.device)
-            states, lanes, ages = self._lanes[0], self._lanes[1].where(is_open, lanes), self._lanes[2] * is_open
+            states, lanes, ages = self.episodes[0], self.episodes[1].where(is_open, lanes), self.episodes[2] * is_open
         states, seen = self._reset(states, lanes, ages)
-        self._lanes, self.observations = (states.contiguous(), lanes.clone(), ages), _own(seen)
+        self.episodes, self.observations = (states.contiguous(), lanes.clone(), ages), _own(seen)
 
-    def _advanced(self, states: Array, seeds: Array, ages: Array, actions: Array, next_seeds: Array) -> tuple[Any, ...]:
+    def advanced(self, states: Array, seeds: Array, ages: Array, actions: Array, next_seeds: Array) -> tuple[Any, ...]:
         states, reached, outcome = self._step(states, seeds, ages, actions)
         terminated, ages, seen, next_seeds = outcome[:, 1] > 0, ages + 1, reached, next_seeds + 1
         done = terminated | (ages >= self._horizon)
@@ -128,8 +128,8 @@ class TensorSimulator:
         return (states.contiguous(), seeds, ages), next_seeds, _own(seen), results
 
     def step(self, actions: Array) -> Outcome:
-        self._lanes, self._next_seeds, self.observations, outcome = self._advance(
-            *self._lanes, actions, self._next_seeds
+        self.episodes, self._next_seeds, self.observations, outcome = self._advance(
+            *self.episodes, actions, self._next_seeds
         )
         return Outcome(*outcome)
 
@@ -140,11 +140,11 @@ class TensorSimulator:
         return to_numpy(torch.cat([*start, *self._step(start[0], seeds, ages, actions)], 1))
 
     def state(self) -> State:
-        return {key: to_numpy(values) for key, values in zip(("states", "seeds", "ages"), self._lanes, strict=True)}
+        return {key: to_numpy(values) for key, values in zip(("states", "seeds", "ages"), self.episodes, strict=True)}
 
     def restore(self, state: State) -> tuple[bool, int]:
         state = fitted(state, self._size)
-        self._lanes = tuple(on_device(state[key], self.device) for key in ("states", "seeds", "ages"))
+        self.episodes = tuple(on_device(state[key], self.device) for key in ("states", "seeds", "ages"))
         return True, 0
 
 
