@@ -33,6 +33,7 @@ from common import (
     run_sections,
 )
 
+from gres_gym import Progress
 from gres_gym.formatting import count
 from gres_gym.rollout.workers import OneProcess
 from gres_gym.training.registry import BUILT_IN
@@ -94,6 +95,27 @@ def bare() -> str:
             row.append(f"{count(ours)} of {count(theirs)} (**{ours / theirs:.0%}**)")
         rows.append(row)
     return markdown(["steps/s, ours of the bare loop's", "`es`", "`gres`"], rows)
+
+
+@section
+def replay_cores() -> str:
+    def replay_rate(env: str, cores: int) -> float:
+        marks: list[tuple[int, float]] = []
+
+        def note(now: Progress) -> None:
+            if now.steps >= 30_000:  # The critic has warmed up, and the policy learns too.
+                marks.append((now.steps, now.train_seconds))
+
+        settings = UNSCORED | {"decay_steps": 1_000_000, "replay_start": 10_000}
+        with on_cores(cores):
+            run("gres-plus", env, steps=55_000, settings=settings, preset=False, workers=cores, callbacks=[note])
+        return (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1])
+
+    rows = []
+    for env in ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5", "Humanoid-v5"):
+        one, two = replay_rate(env, 1), replay_rate(env, 2)
+        rows.append([env, count(one), f"{count(two)} (**{two / one:.2f}×**)"])
+    return markdown(["steps/s", "one core", "two cores"], rows)
 
 
 @section
