@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -20,7 +21,7 @@ from gres_gym.kernels.lanes import LaneEnv
 from gres_gym.policy.architecture import Architecture
 from gres_gym.policy.normaliser import Scaling
 from gres_gym.rollout.batched_lanes import BatchedCollector
-from gres_gym.rollout.captured import tensor_collector
+from gres_gym.rollout.captured import CapturedCollector, tensor_collector
 from gres_gym.rollout.compiled import CompiledCollector
 from gres_gym.rollout.pooled import PooledCollector
 from gres_gym.rollout.tensor_env import TensorSimulator
@@ -234,6 +235,20 @@ def test_a_step_of_the_gpu_path_compiles_as_whole_graphs(monkeypatch):
     architecture, plan = plan_for("recurrent", population=12, action_noise=0.1)
     compiled, plain = (collector(x, architecture).collect(plan, SCALING, 25).to(None) for x in ("cpu", "numba"))
     np.testing.assert_allclose(compiled.scores, plain.scores)
+
+
+def test_a_captured_step_compiles_once_as_one_graph(monkeypatch):
+    graphs = []
+    compiled = partial(torch.compile, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    monkeypatch.setattr("gres_gym.population.torch_bank.can_compile", lambda device: True)
+    monkeypatch.setattr("gres_gym.rollout.captured.fuse", lambda function, _: compiled(function))
+    monkeypatch.setattr("gres_gym.rollout.captured._captured", torch.no_grad())
+    architecture, plan = plan_for("mlp", population=12)
+    ours = CapturedCollector(TensorSimulator(dynamics_of("CartPole-v1"), 25, "cpu"), architecture, "cpu")
+    ours.collect(replace(plan, population=replace(plan.population, sigma=0.1)), SCALING, 0)
+    expected = collector("numba", architecture).collect(plan, SCALING, 25)
+    np.testing.assert_allclose(ours.collect(plan, SCALING, 25).scores, expected.scores)
+    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize("device", [{"bank": "torch"}, pytest.param({"device": "cuda"}, marks=NEEDS_GPU)])
