@@ -259,6 +259,32 @@ def test_replay_starts_sooner_on_a_small_budget_or_a_large_task(budget, size, st
     assert Handover(77, budget, size).start == 77
 
 
+@pytest.mark.parametrize(
+    ("usual", "at_the_end", "given", "start"),
+    [
+        (-0.1, -100, None, 300_000),
+        (-0.1, -100, 20_000, 20_000),
+        (1.0, -100, None, 15_000),
+        (-1.0, -1, None, 15_000),
+        (-1.0, 20, None, 15_000),
+        (0.0, -1, None, 15_000),
+    ],
+)
+def test_replay_waits_its_full_share_where_the_policy_only_dodges_a_penalty(usual, at_the_end, given, start):
+    architecture = Architecture(spaces.Box(-1, 1, (40,)), spaces.Box(-1, 1, (8,)))
+    settings, parent = GresPlusSettings(decay_steps=10**6, replay_start=given), np.ones(architecture.size, np.float32)
+    replay = ReplayedTurns(settings, Problem(architecture, 1000), 0, parent)
+    record = Transitions.blank(architecture, 1, 5000)
+    record.terminated[0, 7] = True
+    record.rewards[:] = np.where(record.terminated, at_the_end, usual)
+    for steps in range(5000, start + 1, 5000):
+        assert not replay.handover.is_replaying
+        if steps <= 20_000:
+            replay.remember(record, steps)
+        replay.handover.note(steps, [])
+    assert replay.handover.is_replaying
+
+
 @pytest.mark.parametrize("size", [4, 840])
 def test_an_earlier_start_makes_a_longer_trial(size):
     handover = Handover(None, 10**6, size)

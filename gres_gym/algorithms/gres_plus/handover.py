@@ -6,6 +6,8 @@ from typing import ClassVar
 
 import numpy as np
 
+from gres_gym.arrays import on_host
+from gres_gym.rollout.trajectory import Transitions
 from gres_gym.state import Stateful
 
 WAITING, WARMING, ON_TRIAL, KEPT, DROPPED = range(5)
@@ -13,6 +15,8 @@ _WAITING = 0.3, 150_000
 """Real turns have this share of the budget to themselves, and at most so many steps: their cheap gains are in."""
 SMALL_TASK, _LEAST_WAITING = 32, 10_000
 """Real turns gain ever more slowly with more features × outputs than this, so that cap falls in proportion."""
+_RECENT_STEPS, _DEARER_END = 10_000, 2.0
+"""The cap is lifted if so many recent steps cost on average, and an end costs over so many times as much."""
 _WARMING = 0.05, 16_000
 """Then the critic learns, while the policy rests and is scored under replay's noise."""
 _TRIAL = 0.2, 100_000
@@ -35,7 +39,7 @@ def _lead(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float]:
 
 
 class Handover(Stateful):
-    checkpoint_keys: ClassVar = {"start": "start", "stage": "stage", "tallies": "_tallies"}
+    checkpoint_keys: ClassVar = {"start": "start", "stage": "stage", "tallies": "_tallies", "pay": "_pay"}
 
     def __init__(self, start: int | None, budget: int, size: int) -> None:
         """`size` is the policy's features times its outputs."""
@@ -45,6 +49,9 @@ class Handover(Stateful):
         self.start, self._budget, self.stage = round(usual) if start is None else start, budget, WAITING
         # The returns of the run's first episodes, of those while the critic warms up, and of the trial's last quarter.
         self._tallies = np.zeros((3, 3))
+        self._latest = round(_WAITING[0] * budget) if start is None else start
+        # The count and the sum of the rewards: of all steps that terminated, and of the recent others.
+        self._pay = np.zeros((2, 2))
 
     @property
     def is_replaying(self) -> bool:
@@ -54,13 +61,21 @@ class Handover(Stateful):
         """From 0 at the start of replay to 1 at the end of the budget."""
         return min(max(steps - self.start, 0) / max(self._budget - self.start, 1), 1.0)
 
+    def note_rewards(self, record: Transitions) -> None:
+        if self.stage == WAITING:
+            rewards, valid, ends = on_host([record.rewards, record.valid, record.terminated])
+            self._pay[1] *= math.exp(-valid.sum() / _RECENT_STEPS)
+            self._pay += [(len(x), x.sum(dtype=float)) for x in (rewards[valid & ends], rewards[valid & ~ends])]
+
     def note(self, steps: int, returns: Sequence[float]) -> None:
         """Move on to this step count, given the returns of the training episodes that just ended."""
         past = steps - self.start
         if self.stage == WAITING:
             if self._tallies[0, 0] < _FIRST_EPISODES:
                 self._tally(0, returns)
-            if past >= 0:
+            if past >= 0 and steps < self._latest and self._is_dodging():
+                self.start = self._latest
+            elif past >= 0:
                 self.start, self.stage = steps, WARMING
         elif self.stage == WARMING:
             self._tally(1, returns)
@@ -74,6 +89,12 @@ class Handover(Stateful):
     def _tally(self, row: int, returns: Sequence[float]) -> None:
         finite = np.array([value for value in returns if math.isfinite(value)])
         self._tallies[row] += len(finite), finite.sum(), finite @ finite
+
+    def _is_dodging(self) -> bool:
+        """Whether steps cost and an end costs more. Replay's gentle noise would then only perfect standing still."""
+        counts, sums = self._pay.T
+        at_ends, otherwise = sums / np.maximum(counts, 1)
+        return at_ends < _DEARER_END * otherwise < 0
 
     def _is_solved(self) -> bool:
         """Whether real turns have raised every episode to one and the same return, which is then a ceiling."""

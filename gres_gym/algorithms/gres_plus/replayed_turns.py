@@ -64,7 +64,7 @@ class ReplaySettings(EvolutionSettings):
     replay_ratio: NonNegative | None = None
     """Replayed steps for each new one; 0 is no replay. By default up to 30 at 1M steps; more at fewer."""
     replay_start: Count | None = None
-    """Steps of real turns alone. By default 30% of decay_steps, but at most 150,000, or fewer on a large task."""
+    """Steps of real turns alone. By default 30% of decay_steps; usually at most 150,000, or fewer on a large task."""
 
 
 def can_replay(settings: Any, architecture: Architecture) -> bool:
@@ -171,6 +171,7 @@ class ReplayedTurns(Stateful):
         """Keep these steps, which bring the run to `steps`, unless they would never be replayed."""
         start, settings = self.handover.start, self._settings
         self._terminates = self._terminates or bool((record.terminated & record.valid).any())
+        self.handover.note_rewards(record)
         if self.handover.stage == DROPPED:
             self.experience.count = 0
         elif steps > start - _window(start):
