@@ -91,6 +91,7 @@ def test_every_kind_of_env_trains_resumes_and_deploys(train, gpu, algo, kind):
     make, options = KINDS[kind]
     env, module, seen = make(), options.get("policy") if kind == "module" else None, []
     small = {
+        "brief_replay": True,
         "steps": 130,
         "turn_length": 2,
         "population": 8,

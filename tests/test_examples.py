@@ -13,7 +13,13 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LEAST_RETURN = {"compiled_env": -1100, "mujoco_batch": 38, "custom_env": 75, "tensor_vector_env": 26}
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+EXAMPLES = [
+    pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem in ("torch_policy", "mlflow_logging")))
+    for path in sorted(ROOT.glob("examples/*.py"))
+]
+
+
+@pytest.mark.parametrize("path", EXAMPLES)
 def test_each_example_learns(path):
     printed = python(path).stdout
     assert float(printed.rpartition("return:")[2]) >= LEAST_RETURN.get(path.stem, 475)
@@ -58,6 +64,7 @@ def test_links_in_the_docs_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.slow
 def test_the_study_runs_in_its_quick_mode():
     printed = python(ROOT / "benchmarks/study.py", "study", "--quick", "--cores", "1").stdout
     assert all(

@@ -297,6 +297,7 @@ def test_learns_from_reward_at_the_end(tmp_path):
     assert mean_return(tmp_path, "CartPole-v1", 40_000, wrappers=[RewardAtEnd]) > 200
 
 
+@pytest.mark.slow
 def test_learns_a_task_that_the_first_noise_is_too_large_for(tmp_path):
     assert mean_return(tmp_path, "InvertedDoublePendulum-v5", 80_000) > 5000
 

@@ -57,6 +57,7 @@ def test_an_env_that_raises_on_a_node_shows_its_traceback(train, address, tmp_pa
         )
 
 
+@pytest.mark.slow
 def test_a_comparisons_runs_are_spread(address):
     options = {"steps": 3000, "seeds": 2, "settings": {"eval_episodes": 3}}
     spread = compare(["es", "gres"], "CartPole-v1", backend="ray", address=address, **options)

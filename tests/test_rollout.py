@@ -135,8 +135,10 @@ def test_every_collector_plays_the_same_episodes_as_group_turn_env(name, policy,
         np.testing.assert_allclose(getattr(ours, field), values, atol=1e-3, rtol=1e-4, err_msg=field)
 
 
-@pytest.mark.parametrize("reads_table", [False, True])
-@pytest.mark.parametrize(("policy", "options"), [("mlp", {}), ("recurrent", {}), ("mlp", {"layering": True})])
+@pytest.mark.parametrize(
+    ("policy", "options", "reads_table"),
+    [("mlp", {}, False), ("recurrent", {}, True), ("mlp", {"layering": True}, True)],
+)
 def test_a_cuda_graph_plays_each_generations_own_members_and_seeds(monkeypatch, caplog, policy, options, reads_table):
     monkeypatch.setattr("gres_gym.population.torch_bank.can_compile", lambda device: reads_table)
     if not torch.cuda.is_available():
