@@ -13,8 +13,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LEAST_RETURN = {"compiled_env": -1100, "mujoco_batch": 38, "custom_env": 75, "tensor_vector_env": 26}
 
 
+SLOW_EXAMPLES = ("custom_env", "mlflow_logging", "torch_policy")
 EXAMPLES = [
-    pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem in ("torch_policy", "mlflow_logging")))
+    pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem in SLOW_EXAMPLES))
     for path in sorted(ROOT.glob("examples/*.py"))
 ]
 
@@ -48,6 +49,7 @@ def test_the_python_in_the_docs_runs(page, capsys):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_console_sessions_in_the_docs_run(cli, page):
     """Blocks marked `console` are quick and are run. Those marked `sh` install things or take long."""
     shutil.copy(ROOT / "examples/custom_env.py", ".")

@@ -237,6 +237,7 @@ def test_a_video_that_fails_costs_no_score_and_names_the_fix(train, monkeypatch)
     assert "xvfb-run" in score.notes[-1]
 
 
+@pytest.mark.slow
 def test_a_notebook_shows_progress_and_then_a_table_with_its_curve(tmp_path, monkeypatch):
     for name in ("JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"):
         monkeypatch.setenv(name, str(tmp_path / "jupyter"))

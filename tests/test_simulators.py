@@ -121,6 +121,7 @@ def test_a_vector_env_that_was_changed_after_it_was_built_is_scored_as_it_is(tra
 
 
 @pytest.mark.parametrize(("lanes", "least"), [(1, 300), (4096, 400)])
+@pytest.mark.slow
 def test_the_default_learns_with_one_lane_or_thousands(train, lanes, least):
     options = {"steps": 12_000} if lanes == 1 else {}
     assert train(None, gym.make_vec("CartPole-v1", lanes), **options).mean_return > least
