@@ -116,7 +116,7 @@ def test_no_run_is_lost_to_a_signal_at_a_random_moment(train):
     line = "train --env Pendulum-v1 --backend gymnasium --no-preset --steps 60k --workers 2 --out run"
     line += " --set checkpoint_seconds=0 --set eval_episodes=5 --set validation_episodes=3"
     line += " --set replay_start=4000 --set replay_ratio=1"
-    for number in (signal.SIGINT, signal.SIGKILL, signal.SIGTERM):
+    for number in (signal.SIGKILL, signal.SIGINT, signal.SIGKILL, signal.SIGTERM):
         before = checkpoint.exists() and checkpoint.stat().st_mtime_ns
         process, line = launch(line), "resume run"
         wait_for(lambda before=before: checkpoint.exists() and checkpoint.stat().st_mtime_ns != before)
@@ -137,7 +137,7 @@ def test_no_run_is_lost_to_a_signal_at_a_random_moment(train):
 
 
 def test_an_interrupted_comparison_keeps_its_finished_runs(cli):
-    process = launch("compare --algos es,gres --env toys:Echo-v0 --seeds 3 --steps 9k --cores 2 --out study")
+    process = launch("compare --algos es,gres --env toys:Echo-v0 --seeds 3 --steps 15k --cores 2 --out study")
     wait_for(lambda: list(Path("study").glob("runs/*/summary.json")))
     interrupt(process, signal.SIGKILL)
     finished = {path: path.read_bytes() for path in Path("study").glob("runs/*/summary.json")}
