@@ -17,7 +17,8 @@ from gres_gym.algorithms.gres_plus.forecast import Changes
 from gres_gym.algorithms.gres_plus.handover import DROPPED, KEPT, ON_TRIAL, WARMING, Handover
 from gres_gym.algorithms.gres_plus.method import GresPlus, GresPlusSettings
 from gres_gym.algorithms.gres_plus.projection import with_ones
-from gres_gym.algorithms.gres_plus.replayed_turns import ReplayedTurns, member_slopes
+from gres_gym.algorithms.gres_plus.replayed_members import forward, member_slopes, outputs
+from gres_gym.algorithms.gres_plus.replayed_turns import ReplayedTurns
 from gres_gym.policy.architecture import Architecture
 from gres_gym.policy.normaliser import Scaling
 from gres_gym.rollout.trajectory import Transitions
@@ -157,13 +158,29 @@ def test_members_find_the_gradient_without_a_backward_pass(rng):
     inputs = rng.normal(size=(7, 3))
     hidden = np.tanh(with_ones(inputs) @ layers[0])
     noise = 0.01 * rng.normal(size=(20_000, 7, 5))
-    (estimate,) = member_slopes(layers, [inputs, hidden, with_ones(hidden) @ layers[1]], slopes, [noise], np.tanh)
+    (estimate,) = member_slopes(layers, forward(layers, inputs, False), slopes, [noise], False)
     # A unit's own change stands for its noise, which brings in the activation's slope a second time.
     expected = slopes @ layers[1][:-1].T * (1 - hidden**2) ** 2
     np.testing.assert_allclose(estimate / (20_000 * 0.01**2), expected, atol=0.05)
 
 
-@pytest.mark.parametrize("features", [3, 40])
+@pytest.mark.parametrize("relu", [False, True])
+@pytest.mark.parametrize("rows", [7, 32])
+def test_the_policy_on_remembered_states_matches_a_plain_forward_pass(rng, relu, rows):
+    layers = [rng.standard_normal(shape, np.float32) for shape in ((4, 5), (6, 3), (4, 2))]
+    values = [rng.standard_normal((rows, 3), np.float32)]
+    for layer in layers:
+        sums = with_ones(values[-1]).astype(float) @ layer
+        values.append(np.maximum(sums, 0) if relu else np.tanh(sums))
+    seen = forward(layers, values[0], relu)
+    for ours, expected in zip(
+        [*seen.values, outputs(layers, values[0], relu)], [*values[:-1], sums, sums], strict=True
+    ):
+        np.testing.assert_allclose(ours, expected, atol=1e-5)
+    np.testing.assert_allclose(seen.sums[0], with_ones(values[0]) @ layers[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("features", [3, 40, 130])
 def test_tensors_take_the_same_steps_as_arrays(rng, features):
     architecture = Architecture(spaces.Box(-1, 1, (features,)), MIXED, hidden=(8,))
     record, first = Transitions.blank(architecture, 8, 32), architecture.network.initial(rng)

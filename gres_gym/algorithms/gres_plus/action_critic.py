@@ -23,7 +23,12 @@ _WORST_MISS = 2.0
 
 def _total(values: Array) -> Array:
     """The sum over the last two axes, which are kept."""
-    return namespace(values).sum(values, axis=(-2, -1), keepdims=True)
+    return values.sum(axis=(-2, -1), keepdims=True)
+
+
+def _row_mean(values: Array) -> Array:
+    """The rows' axis is kept. On so few numbers, NumPy's `mean` takes three times as long."""
+    return values.sum(axis=-2, keepdims=True) / values.shape[-2]
 
 
 def _inner(first: Array, second: Array) -> Array:
@@ -38,8 +43,8 @@ class Preconditioner(Stateful):
     checkpoint_keys: ClassVar = {"covariance": "covariance", "inverse": "inverse", "momentum": "momentum"}
 
     def __init__(self, weights: Array, damping: float = _DAMPING) -> None:
-        *stack, inputs, _ = weights.shape
-        self.covariance = like(weights, np.zeros((*stack, inputs, inputs), np.float32))
+        self.covariance = like(weights, np.zeros((weights.shape[-2],) * 2, np.float32))
+        """A stack too, unless all its layers get the same inputs."""
         self.inverse, self.momentum, self._damping = self.covariance + 0, weights * 0, damping
 
     def observe(self, inputs: Array, is_first: bool) -> None:
@@ -139,9 +144,9 @@ class ActionCritic(Stateful):
 
     def observe(self, inputs: Array, is_first: bool) -> None:
         """Bring the layers' input covariances up to date."""
-        xp, seen = namespace(inputs), _forward(self.weights, inputs)
+        seen = _forward(self.weights, inputs)
         features = seen.upper * seen.shrink
-        layer_inputs = inputs[None], seen.lower, features - xp.mean(features, axis=1, keepdims=True)
+        layer_inputs = inputs, seen.lower, features - _row_mean(features)
         for preconditioner, rows in zip(self.preconditioners, layer_inputs, strict=True):
             preconditioner.observe(rows, is_first)
 
@@ -155,7 +160,7 @@ class ActionCritic(Stateful):
         xp, weights, seen = namespace(inputs), self.weights, _forward(self.weights, inputs)
         errors = (targets - xp.vecdot(seen.outputs + weights[3], readout))[..., None]
         # The bias alone follows the values' level. Hidden layers that chased it would lose their sense of the action.
-        level = xp.mean(errors, axis=1, keepdims=True)
+        level = _row_mean(errors)
         weights[3][..., :1] += _HEAD_RATE * pace * level
         errors = (errors - level) * readout
         # Scaled so that squares stay within float32, whatever the rewards' units.
@@ -175,8 +180,8 @@ class ActionCritic(Stateful):
 
     def _fit_forecast(self, seen: _Pass, outcomes: Array, pace: float) -> Array:
         """Move the forecast's own layer, and return the slopes of its errors at the upper units."""
-        xp, features = namespace(outcomes), seen.upper * seen.shrink
-        mean, seen = xp.mean(features, axis=1, keepdims=True), seen._replace(outputs=features @ self.forecast)
+        features = seen.upper * seen.shrink
+        mean, seen = _row_mean(features), seen._replace(outputs=features @ self.forecast)
         misses = (outcomes - seen.outputs + mean @ self.forecast).clip(-_WORST_MISS, _WORST_MISS)
         slopes, gradient = _upper_slopes(self.forecast, seen, misses), (features - mean).mT @ misses
         self.forecast += _FORECAST_RATE * pace / outcomes.shape[1] * (self.preconditioners[2].inverse @ gradient)
@@ -185,7 +190,7 @@ class ActionCritic(Stateful):
     def _head_step(self, seen: _Pass, readout: Array, errors: Array) -> tuple[Array, Array]:
         """Towards the least-squares last layer and bias. Centred features leave the bias free of the damping."""
         xp, count = namespace(errors), errors.shape[1]
-        mean, level = seen.shrink.mT @ seen.upper / count, xp.mean(errors, axis=1, keepdims=True)
+        mean, level = seen.shrink.mT @ seen.upper / count, _row_mean(errors)
         gradient = seen.upper.mT @ ((errors - level) * seen.shrink)
         step = self.preconditioners[2].inverse @ gradient / count
         # The covariance lags behind the features, so a step that would overshoot on this batch is shortened.

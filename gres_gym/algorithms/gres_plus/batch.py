@@ -20,6 +20,7 @@ class Batch(NamedTuple):
 
     rows: Rows
     usual: Array
+    """None where the critic gets the action whole."""
     usual_at_end: Array
     """With any noise that smooths the target."""
 
@@ -30,13 +31,17 @@ class Batch(NamedTuple):
         return _critic_inputs(self.rows.ends, self.usual_at_end, self.usual_at_end)
 
 
+def is_split(features: int) -> bool:
+    return features <= _MOST_FEATURES_TO_SPLIT
+
+
 def input_count(features: int, numbers: int) -> int:
-    return features + (2 if features <= _MOST_FEATURES_TO_SPLIT else 1) * numbers + 1
+    return features + (2 if is_split(features) else 1) * numbers + 1
 
 
 def _critic_inputs(observations: Array, usual: Array, numbers: Array) -> Array:
     """The inputs that `numbers` move come last, before a 1."""
     xp, action = namespace(observations), [_USUAL_WEIGHT * numbers]
-    if observations.shape[1] <= _MOST_FEATURES_TO_SPLIT:
+    if is_split(observations.shape[1]):
         action = [_USUAL_WEIGHT * usual, _DEPARTURE_WEIGHT * (numbers - usual)]
     return xp.concat([observations, *action, xp.ones_like(observations[:, :1])], axis=1)

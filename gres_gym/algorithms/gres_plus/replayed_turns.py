@@ -9,7 +9,7 @@ import numpy as np
 from gres_gym.algorithms.base import Problem
 from gres_gym.algorithms.gres_plus.action_critic import ActionCritic, Preconditioner, Sizes
 from gres_gym.algorithms.gres_plus.action_layout import ActionLayout
-from gres_gym.algorithms.gres_plus.batch import Batch, input_count
+from gres_gym.algorithms.gres_plus.batch import Batch, input_count, is_split
 from gres_gym.algorithms.gres_plus.experience import (
     MOST_BYTES,
     Experience,
@@ -21,6 +21,7 @@ from gres_gym.algorithms.gres_plus.experience import (
 from gres_gym.algorithms.gres_plus.forecast import FORECASTS, Changes
 from gres_gym.algorithms.gres_plus.handover import DROPPED, WARMING, Handover
 from gres_gym.algorithms.gres_plus.projection import with_ones
+from gres_gym.algorithms.gres_plus.replayed_members import forward, member_slopes, outputs
 from gres_gym.algorithms.settings import Count, EvolutionSettings, NonNegative
 from gres_gym.arrays import Array, like, namespace
 from gres_gym.policy.architecture import Architecture
@@ -83,30 +84,6 @@ def capacity(settings: Any, architecture: Architecture) -> int:
     return min(max(settings.decay_steps // 2, _LEAST_WINDOW), fitting)
 
 
-def member_slopes(layers: list[Array], values: list[Array], slopes: Array, noise: list[Array], act: Any) -> list[Array]:
-    """Which way each hidden unit should move on each row, from forward passes alone.
-
-    A member is the parent with noise on one hidden layer's units, shape (members, rows, units). Its credit is the
-    change in its outputs times their `slopes`. `values` are what enters each of the parent's layers, then its outputs.
-    """
-    xp, estimates = namespace(slopes), []
-    for index, nudges in enumerate(noise):
-        theirs = act(values[index] @ layers[index][:-1] + layers[index][-1] + nudges)
-        changes = theirs - values[index + 1]
-        outputs = _forward(layers[index + 1 :], theirs, act)[-1]
-        changes *= xp.vecdot(outputs - values[-1], slopes)[..., None]
-        estimates.append(xp.sum(changes, axis=0))
-    return estimates
-
-
-def _forward(layers: list[Array], inputs: Array, act: Any) -> list[Array]:
-    values = [inputs]
-    for index, layer in enumerate(layers, 1):
-        total = values[-1] @ layer[:-1] + layer[-1]
-        values.append(act(total) if index < len(layers) else total)
-    return values
-
-
 class ReplayedTurns(Stateful):
     checkpoint_keys: ClassVar = {
         "handover": "handover",
@@ -124,10 +101,11 @@ class ReplayedTurns(Stateful):
 
     def __init__(self, settings: Any, problem: Problem, seed: int, parent: Array) -> None:
         architecture, self._horizon = problem
-        network, xp = architecture.network, namespace(parent)
+        network = architecture.network
         assert isinstance(network, MLP)
         self._settings, self._network, self._table = settings, network, normal_table(seed, parent)
-        self._act = xp.tanh if network.activation == "tanh" else lambda total: total.clip(0, 1e30)
+        self._nudges = _UNIT_NOISE * self._table
+        self._relu = network.activation == "relu"
         self._layout = layout = ActionLayout(architecture.actions, parent)
         self.handover = Handover(settings.replay_start, settings.decay_steps, network.inputs * network.outputs)
         self.experience = Experience(capacity(settings, architecture), network.inputs, layout)
@@ -199,8 +177,9 @@ class ReplayedTurns(Stateful):
             rows = self.experience.at(places)
             rows = rows._replace(starts=scaling.apply(rows.starts), ends=scaling.apply(rows.ends))
             at_end = self._numbers(mean_layers, rows.ends)
-            noise = _TARGET_NOISE * self._normal(rng, *at_end.shape) if self._terminates else 0
-            return Batch(rows, self._numbers(mean_layers, rows.starts), self._layout.clipped(at_end + noise))
+            noise = _TARGET_NOISE * _part(self._table, rng, *at_end.shape) if self._terminates else 0
+            usual = self._numbers(mean_layers, rows.starts) if is_split(self._network.inputs) else None
+            return Batch(rows, usual, self._layout.clipped(at_end + noise))
 
         for places in self.experience.draw((count, BATCH), _window(steps), rng):
             if self.updates % self._refresh_interval == 0 or self.updates in (4, 12, 32):
@@ -217,21 +196,17 @@ class ReplayedTurns(Stateful):
     def _numbers(self, layers: list[Array], observations: Array) -> Array:
         if not len(self._layout.numbers):
             return observations[:, :0]
-        return self._layout.clipped(_forward(layers, observations, self._act)[-1][:, self._layout.numbers])
+        return self._layout.clipped(outputs(layers, observations, self._relu)[:, self._layout.numbers])
 
     def _refresh(self, layers: list[Array], batch: Batch) -> None:
         rows = batch.rows
         self.critic.observe(batch.inputs(rows.numbers), not self.updates)
         if self.changes:
             self.changes.observe(rows.starts, rows.ends, not self.updates)
-        inputs = [with_ones(values) for values in _forward(layers, rows.starts, self._act)[:-1]]
+        inputs = [with_ones(values) for values in forward(layers, rows.starts, self._relu).values[:-1]]
         for preconditioner, values in zip(self.preconditioners, inputs, strict=True):
             preconditioner.observe(values, not self.updates)
         self._feature_size = (inputs[-1] * inputs[-1]).mean().reshape(1) ** 0.5
-
-    def _normal(self, rng: np.random.Generator, *shape: int) -> Array:
-        first = int(rng.integers(len(self._table) - math.prod(shape)))
-        return self._table[first : first + math.prod(shape)].reshape(shape)
 
     def _fit_critic(self, batch: Batch, pace: float) -> Array:
         """One step towards each row's reward plus the value at its end. Returns the options' regrets, if any."""
@@ -250,20 +225,20 @@ class ReplayedTurns(Stateful):
 
     def _ascend(self, layers: list[Array], batch: Batch, regrets: Array, pace: float, rng: np.random.Generator) -> None:
         xp, layout = namespace(layers[0]), self._layout
-        values = _forward(layers, batch.rows.starts, self._act)
-        numbers, options = values[-1][:, layout.numbers], values[-1][:, layout.options]
+        parent = forward(layers, batch.rows.starts, self._relu)
+        numbers, options = parent.outputs[:, layout.numbers], parent.outputs[:, layout.options]
         if len(layout.numbers):
             numbers = self._number_slopes(numbers, batch, pace)
         if len(layout.options):  # The best option's output is drawn to 1, and the other allowed ones to 0.
             options = (xp.astype(regrets <= 0, xp.float32) - options) * ~batch.rows.forbidden
         slopes = layout.joined(numbers, options)
-        noise = [_UNIT_NOISE * self._normal(rng, _MEMBERS, *hidden.shape) for hidden in values[1:-1]]
+        noise = [_part(self._nudges, rng, _MEMBERS, *sums.shape) for sums in parent.sums]
         distance = _POLICY_PACE * min(self._settings.learning_rate, USUAL_RATE) * pace
-        for index, estimate in enumerate([*member_slopes(layers, values, slopes, noise, self._act), slopes]):
-            layers[index] += self.preconditioners[index].step(with_ones(values[index]), estimate, distance)
+        for index, estimate in enumerate([*member_slopes(layers, parent, slopes, noise, self._relu), slopes]):
+            layers[index] += self.preconditioners[index].step(with_ones(parent.values[index]), estimate, distance)
 
-    def _number_slopes(self, outputs: Array, batch: Batch, pace: float) -> Array:
-        xp, numbers, rows = namespace(outputs), self._layout.clipped(outputs), batch.rows
+    def _number_slopes(self, unclipped: Array, batch: Batch, pace: float) -> Array:
+        xp, numbers, rows = namespace(unclipped), self._layout.clipped(unclipped), batch.rows
         columns = slice(-1 - numbers.shape[1], -1)
         network = self.updates // _POLICY_DELAY % self.critic.sizes.networks
         slopes = self.critic.slopes(batch.inputs(numbers), self._layout.readout(rows.taken), columns, network)
@@ -271,12 +246,17 @@ class ReplayedTurns(Stateful):
         # Rows count nearly alike, so that a few states where much is at stake do not drown the rest.
         squares = xp.mean(slopes * slopes, axis=1, keepdims=True)
         slopes *= 1.3 / (squares**0.5 + 0.3 * xp.mean(squares) ** 0.5 + 1e-30)
-        excess = outputs - numbers  # An output beyond its limit goes no further, and is drawn back.
+        excess = unclipped - numbers  # An output beyond its limit goes no further, and is drawn back.
         slopes = slopes * (excess * slopes <= 0) - 0.3 * excess
         # The critic knows only the actions near those that were played, the less so the more numbers they have.
         # That matters for good where a wrong one can end the episode. And noise explores little at a limit.
         pull = _PULL * min(numbers.shape[1], 8) ** 0.5 * (1 if self._terminates else self._settled(_POLICY_SETTLING))
         return slopes + pull * (rows.numbers - numbers) - _CENTRING * pace * numbers
+
+
+def _part(table: Array, rng: np.random.Generator, *shape: int) -> Array:
+    first = int(rng.integers(len(table) - math.prod(shape)))
+    return table[first : first + math.prod(shape)].reshape(shape)
 
 
 def _usual_ratio(budget: int, inputs: int) -> float:
