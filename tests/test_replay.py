@@ -21,6 +21,7 @@ from gres_gym.algorithms.gres_plus.replayed_members import forward, member_slope
 from gres_gym.algorithms.gres_plus.replayed_turns import ReplayedTurns
 from gres_gym.policy.architecture import Architecture
 from gres_gym.policy.normaliser import Scaling
+from gres_gym.rollout.episodes import EpisodeTracker
 from gres_gym.rollout.trajectory import Transitions
 from gres_gym.rollout.workers import Processes
 from gres_gym.spaces.actions import ActionCodec
@@ -230,6 +231,29 @@ def test_the_parent_climbs_while_the_mean_policy_stays_behind(rng, features):
     assert replay._network.activations(parent, states, states[:, :0])[-1].mean() > 0.5
 
 
+def test_a_second_opinion_is_of_the_same_row(rng):
+    critic, inputs = ActionCritic(Sizes(4, 16, 3, 2), rng, CPU), rng.normal(size=(6, 4))
+    critic.target[2] = rng.normal(size=(2, 16, 3))
+    np.testing.assert_allclose(critic.second_opinions(inputs), critic.outputs(inputs)[[1, 1, 1, 0, 0, 0], range(6)])
+
+
+@pytest.mark.parametrize("backend", ["compiled", "gymnasium"])
+@pytest.mark.parametrize(("ratio", "at_once"), [(0, 8), (0.1, 1)])
+def test_replay_spreads_the_starts_of_episodes_that_are_all_one_length(train, monkeypatch, backend, ratio, at_once):
+    add, ended = EpisodeTracker.add, []
+
+    def noted(tracker, trajectory):
+        ended.append((result := add(tracker, trajectory))[1].lengths)
+        return result
+
+    monkeypatch.setattr(EpisodeTracker, "add", noted)
+    options = {"steps": 6400, "decay_steps": 3200, "replay_start": 1, "turn_length": 1, "workers": 1}
+    monkeypatch.setattr(Handover, "_has_failed", lambda handover: False)
+    train("gres-plus", "Pendulum-v1", backend=backend, replay_ratio=ratio, critic_width=8, **options)
+    assert {len(lengths) for lengths in ended[-25:]} == {0, at_once}
+    assert set(np.concatenate(ended)) == {200}  # An episode that was given up is not counted.
+
+
 def test_members_in_the_env_surround_the_mean_policy():
     architecture = Architecture(spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (1,)), hidden=(8,))
     settings = GresPlusSettings(decay_steps=1000)
@@ -238,13 +262,16 @@ def test_members_in_the_env_surround_the_mean_policy():
     np.testing.assert_allclose(np.asarray(method.ask()).mean(axis=0), 5, atol=0.2)
 
 
-@pytest.mark.parametrize(("terminates", "value"), [(False, 100), (True, 65)])
-def test_targets_lean_to_the_lower_critic_only_where_episodes_terminate(rng, monkeypatch, terminates, value):
+@pytest.mark.parametrize(("terminates", "values"), [(False, [0, 200]), (True, [65, 65])])
+def test_each_critic_learns_from_the_other_or_where_episodes_terminate_leans_to_the_lower(
+    rng, monkeypatch, terminates, values
+):
     (replay, parent), fitted = remembering(rng, terminates), []
     replay.critic.target[3][0] = 200
     monkeypatch.setattr(replay.critic, "fit", lambda inputs, readout, targets, *_: fitted.append(targets))
     replay.improve(parent, parent, Scaling.identity(8), 64, rng)
-    assert np.median(fitted) == pytest.approx(0.99**3 * value, abs=0.5)
+    of_each_critic = np.median(np.reshape(fitted, (len(fitted), 2, -1)), axis=(0, 2))
+    np.testing.assert_allclose(of_each_critic, 0.99**3 * np.array(values), atol=0.5)
 
 
 @pytest.mark.parametrize(("terminates", "noise"), [(False, 0), (True, 0.1)])

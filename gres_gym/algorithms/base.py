@@ -213,6 +213,11 @@ class Method(Stateful):
         seeds = TRAINING + self._rng.integers(SEED_RANGE, size=(population.groups // sharing, settings.episodes))
         return Plan(population, seeds.repeat(sharing, axis=0), settings.turn_length, None, settings.action_noise)
 
+    @property
+    def needs_staggered_episodes(self) -> bool:
+        """Whether episodes that run on between generations should start at different times in different lanes."""
+        return False
+
     def side_work(self, scaling: Scaling) -> Callable[[], None] | None:
         """Learning that needs no new steps. It runs between `plan` and `learn`, perhaps while the members play."""
         return None

@@ -89,6 +89,8 @@ class EvolutionLearner(Stateful):
         # 4. Count the episodes that ended, and deal with any that met a NaN.
         trajectory, episodes = self._tracker.add(trajectory)
         self._last_steps, self._longest_episode = episodes.steps, int(episodes.lengths.max(initial=0))
+        if self.method.needs_staggered_episodes:
+            self._tracker.stagger(limit)
 
         # 5. Update the parent, and the normaliser for the next generation.
         self.method.learn(plan, trajectory, scaling)

@@ -34,16 +34,29 @@ def _moments(observations: Array) -> Array:
 
 
 class EpisodeTracker(Stateful):
-    checkpoint_keys: ClassVar = {"totals": "_totals", "spoiled": "_spoiled"}
+    checkpoint_keys: ClassVar = {"totals": "_totals", "spoiled": "_spoiled", "longest": "_longest"}
 
     def __init__(self, collector: Collector, groups: int) -> None:
         self._collector = collector
         self._totals = np.zeros((2, groups))  # The return and length so far of each group's open episode.
         self._spoiled = np.zeros(groups, bool)  # Lanes that have to play a failed episode to its end.
+        self._longest = 0  # Of the episodes that have ended in a segment.
 
     def restart(self) -> None:
         self._collector.abandon(np.arange(len(self._spoiled)))
         self._totals, self._spoiled = np.zeros_like(self._totals), self._spoiled & False
+
+    def stagger(self, segment_steps: int) -> None:
+        """After a segment of so many steps, restart a lane that is in step with the first, if its moment has come.
+
+        Within one episode of the first lane, the others' starts come to be spread evenly over it.
+        """
+        ages = self._totals[1]
+        gap = self._longest / len(ages)
+        lane = int(ages[0] // gap) if gap >= segment_steps else 0
+        is_due = 0 < lane < len(ages) and ages[lane] == ages[0]
+        if is_due and self._collector.abandon(np.array([lane])):
+            self._totals[:, lane] = 0
 
     def add(self, trajectory: Trajectory) -> tuple[Trajectory, Episodes]:
         """The trajectory with its failures dealt with, and its episodes."""
@@ -94,7 +107,7 @@ class EpisodeTracker(Stateful):
             record = record.keep(like(record.valid, valid))
         trajectory = replace(trajectory, transitions=record, moments=_moments(record.observations))
         returns, lengths = self._close(np.where(valid, rewards, 0), valid, ended & valid)
-        is_whole = ~is_cut[ended & valid]
+        is_whole, self._longest = ~is_cut[ended & valid], int(lengths.max(initial=self._longest))
         trajectory.counted_steps, trajectory.returns = int(valid.sum()), tuple(returns[is_whole].tolist())
         return trajectory, Episodes(steps, returns[is_whole], lengths[is_whole], failed, len(valid))
 

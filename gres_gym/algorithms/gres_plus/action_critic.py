@@ -136,6 +136,12 @@ class ActionCritic(Stateful):
         """Shape (networks, rows, outputs)."""
         return _forward(self.target, inputs).outputs + self.target[3]
 
+    def second_opinions(self, inputs: Array) -> Array:
+        """Shape (rows, outputs). Of two networks, a row goes to the one that `fit` does not give it to."""
+        xp = namespace(inputs)
+        shares = xp.flip(inputs.reshape(self.sizes.networks, -1, inputs.shape[1]), axis=0)
+        return xp.flip(self.outputs(shares), axis=0).reshape(len(inputs), -1)
+
     def slopes(self, inputs: Array, readout: Array, columns: slice, network: int) -> Array:
         """Of one network's values, with respect to these columns of the inputs."""
         weights = [layer[network] for layer in self.target]

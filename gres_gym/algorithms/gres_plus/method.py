@@ -22,7 +22,7 @@ from gres_gym.algorithms.gres_plus.advantages import (
 )
 from gres_gym.algorithms.gres_plus.experience import row_bytes
 from gres_gym.algorithms.gres_plus.exploration import Exploration, ExplorationSettings
-from gres_gym.algorithms.gres_plus.handover import SMALL_TASK
+from gres_gym.algorithms.gres_plus.handover import SMALL_TASK, WARMING
 from gres_gym.algorithms.gres_plus.projection import Whitener, clipped_change, projected, with_ones
 from gres_gym.algorithms.gres_plus.replayed_turns import (
     USUAL_RATE,
@@ -241,6 +241,12 @@ class GresPlus(Method):
             return Plan(population, seeds, 1, rounds, self._replaying.action_noise(self.steps))
         # Members are drawn anew each generation, so their own order is already a random one.
         return Plan(population, seeds, settings.turn_length, self.rounds, settings.action_noise)
+
+    @property
+    def needs_staggered_episodes(self) -> bool:
+        """Replay favours new steps, so with all lanes in step it would forget how episodes begin."""
+        # Not while the critic warms up, as the few episodes that end then give the score to beat.
+        return self._replaying is not None and self._replaying.handover.stage != WARMING
 
     def side_work(self, scaling: Scaling) -> Callable[[], None] | None:
         replay = self._replaying

@@ -21,7 +21,7 @@ from gres_gym.algorithms.gres_plus.experience import (
 from gres_gym.algorithms.gres_plus.forecast import FORECASTS, Changes
 from gres_gym.algorithms.gres_plus.handover import DROPPED, WARMING, Handover
 from gres_gym.algorithms.gres_plus.projection import with_ones
-from gres_gym.algorithms.gres_plus.replayed_members import forward, member_slopes, outputs
+from gres_gym.algorithms.gres_plus.replayed_members import compile_activation, forward, member_slopes, outputs
 from gres_gym.algorithms.settings import Count, EvolutionSettings, NonNegative
 from gres_gym.arrays import Array, like, namespace
 from gres_gym.policy.architecture import Architecture
@@ -127,6 +127,7 @@ class ReplayedTurns(Stateful):
         number_noise = _NUMBER_NOISE * (2 if len(layout.numbers) == 1 else 1)  # No other number helps it to explore.
         network.matrices(noise)[-1][:] = np.where(architecture.actions.is_choice, _OPTION_NOISE, number_noise)
         self._noise = like(parent, settings.sigma * noise)
+        compile_activation()
 
     def sigma(self, steps: int) -> Array:
         """For the members that play in the env. They only have to explore, so only their last layer is noisy."""
@@ -212,9 +213,7 @@ class ReplayedTurns(Stateful):
         """One step towards each row's reward plus the value at its end. Returns the options' regrets, if any."""
         rows, layout, regrets = batch.rows, self._layout, None
         xp, inputs = namespace(rows.returns), batch.inputs(rows.numbers)
-        values = layout.best_values(self.critic.outputs(batch.inputs_at_end()), rows.forbidden_at_end)
-        doubt = _PESSIMISM * self._terminates * abs(values[0] - values[-1])
-        targets = rows.returns + rows.discounts * (values[0] + values[-1] - doubt) / 2
+        targets = rows.returns + rows.discounts * self._values_at_end(batch)
         if len(layout.options):
             # Advantage learning (Bellemare et al., 2016) widens the gaps between options, and keeps the best.
             regrets = layout.regrets(xp.mean(self.critic.outputs(inputs), axis=0), rows.forbidden)
@@ -222,6 +221,13 @@ class ReplayedTurns(Stateful):
         changes = self.changes.between(rows.starts, rows.ends) if self.changes else None
         self.critic.fit(inputs, layout.readout(rows.taken), targets, pace, changes)
         return regrets
+
+    def _values_at_end(self, batch: Batch) -> Array:
+        inputs, forbidden = batch.inputs_at_end(), batch.rows.forbidden_at_end
+        if not self._terminates:
+            return self._layout.best_values(self.critic.second_opinions(inputs), forbidden)
+        values = self._layout.best_values(self.critic.outputs(inputs), forbidden)
+        return (values[0] + values[-1] - _PESSIMISM * abs(values[0] - values[-1])) / 2
 
     def _ascend(self, layers: list[Array], batch: Batch, regrets: Array, pace: float, rng: np.random.Generator) -> None:
         xp, layout = namespace(layers[0]), self._layout
