@@ -14,7 +14,7 @@ WAITING, WARMING, ON_TRIAL, KEPT, DROPPED = range(5)
 _WAITING = 0.3, 150_000
 """Real turns have this share of the budget to themselves, and at most so many steps: their cheap gains are in."""
 SMALL_TASK, _LEAST_WAITING = 32, 10_000
-"""Real turns gain ever more slowly with more features × outputs than this, so that cap falls in proportion."""
+"""Real turns gain ever more slowly with more features × outputs than this, so their steps fall in proportion."""
 _RECENT_STEPS, _DEARER_END = 10_000, 2.0
 """The cap is lifted if so many recent steps cost on average, and an end costs over so many times as much."""
 _WARMING = 0.05, 16_000
@@ -44,7 +44,7 @@ class Handover(Stateful):
     def __init__(self, start: int | None, budget: int, size: int) -> None:
         """`size` is the policy's features times its outputs."""
         waiting, self._warming, trial = (min(share * budget, most) for share, most in (_WAITING, _WARMING, _TRIAL))
-        usual = min(waiting, max(_WAITING[1] * SMALL_TASK / size, _LEAST_WAITING))
+        usual = min(waiting, max(waiting * SMALL_TASK / size, _LEAST_WAITING))
         self._trial = trial + waiting - usual
         self.start, self._budget, self.stage = round(usual) if start is None else start, budget, WAITING
         # The returns of the run's first episodes, of those while the critic warms up, and of the trial's last quarter.
