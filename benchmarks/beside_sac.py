@@ -24,8 +24,8 @@ from common import (
 
 RESULTS = Path(__file__).parent / "results" / "beside_sac.json"
 PAGE = Path(__file__).parents[1] / "docs" / "results.md"
-PATIENCE = 6
-"""SAC is stopped after this many times our seconds."""
+PATIENCE, LEAST_PATIENCE = 6, 60
+"""SAC is stopped after this many times our seconds, but not before so many seconds."""
 _WIDE = {"N_WARMUP_STEPS": 10_000, "ACTOR_HIDDEN_DIM": 128, "CRITIC_HIDDEN_DIM": 128}
 _HALF_AS_OFTEN = {"CRITIC_TRAINING_INTERVAL": 2, "ACTOR_TRAINING_INTERVAL": 2, "OPTIMIZER_ALPHA": 2e-3}
 
@@ -59,7 +59,7 @@ def measure(env: str, seeds: int) -> list[tuple[float, float]]:
     with on_cores(1):
         ours = [seconds_to(env, TASKS[env].threshold, seed, preset=False) for seed in range(seeds)]
         print(env, "ours", *ours, flush=True)
-        most = PATIENCE * max(statistics.median(map(abs, ours)), 1)
+        most = max(PATIENCE * statistics.median(map(abs, ours)), LEAST_PATIENCE)
         return [(own, sac_seconds(env, seed, most)) for seed, own in enumerate(ours)]
 
 

@@ -296,7 +296,17 @@ def test_replay_stays_only_if_it_passes_its_trial(first, real, replayed, verdict
 
 @pytest.mark.parametrize(
     ("budget", "size", "start"),
-    [(10_000, 4, 3000), (10_000, 320, 3000), (10**7, 4, 150_000), (10**7, 320, 15_000), (10**7, 10**5, 10_000)],
+    [
+        (10_000, 4, 3000),
+        (10_000, 320, 3000),
+        (50_000, 4, 5000),
+        (250_000, 4, 37_500),
+        (250_000, 64, 18_750),
+        (500_000, 4, 150_000),
+        (10**7, 4, 150_000),
+        (10**7, 320, 15_000),
+        (10**7, 10**5, 5000),
+    ],
 )
 def test_replay_starts_sooner_on_a_small_budget_or_a_large_task(budget, size, start):
     assert Handover(None, budget, size).start == start

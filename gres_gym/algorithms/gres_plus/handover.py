@@ -12,11 +12,11 @@ from gres_gym.state import Stateful
 
 WAITING, WARMING, ON_TRIAL, KEPT, DROPPED = range(5)
 _WAITING = 0.3, 150_000
-"""Real turns have this share of the budget to themselves, and at most so many steps: their cheap gains are in."""
-SMALL_TASK, _LEAST_WAITING = 32, 10_000
+"""Real turns have at most this share of the budget to themselves, and so many steps: their cheap gains are in."""
+SMALL_TASK, _LEAST_WAITING = 32, 5000
 """Real turns gain ever more slowly with more features × outputs than this, so their steps fall in proportion."""
 _RECENT_STEPS, _DEARER_END = 10_000, 2.0
-"""The cap is lifted if so many recent steps cost on average, and an end costs over so many times as much."""
+"""Real turns get their whole share if so many recent steps cost, and an end over so many times as much."""
 _WARMING = 0.05, 16_000
 """Then the critic learns, while the policy rests and is scored under replay's noise."""
 _TRIAL = 0.2, 100_000
@@ -44,7 +44,9 @@ class Handover(Stateful):
     def __init__(self, start: int | None, budget: int, size: int) -> None:
         """`size` is the policy's features times its outputs."""
         waiting, self._warming, trial = (min(share * budget, most) for share, most in (_WAITING, _WARMING, _TRIAL))
-        usual = min(waiting, max(waiting * SMALL_TASK / size, _LEAST_WAITING))
+        # A small budget says that steps are dear, and leaves replay no time to undo a poor gait.
+        share = waiting / _WAITING[1] * min(SMALL_TASK / size, 1)
+        usual = min(waiting, max(share * waiting, _LEAST_WAITING))
         self._trial = trial + waiting - usual
         self.start, self._budget, self.stage = round(usual) if start is None else start, budget, WAITING
         # The returns of the run's first episodes, of those while the critic warms up, and of the trial's last quarter.
@@ -62,7 +64,7 @@ class Handover(Stateful):
         return min(max(steps - self.start, 0) / max(self._budget - self.start, 1), 1.0)
 
     def note_rewards(self, record: Transitions) -> None:
-        if self.stage == WAITING:
+        if self.stage == WAITING and self.start < self._latest:
             rewards, valid, ends = on_host([record.rewards, record.valid, record.terminated])
             self._pay[1] *= math.exp(-valid.sum() / _RECENT_STEPS)
             self._pay += [(len(x), x.sum(dtype=float)) for x in (rewards[valid & ends], rewards[valid & ~ends])]

@@ -65,7 +65,7 @@ class ReplaySettings(EvolutionSettings):
     replay_ratio: NonNegative | None = None
     """Replayed steps for each new one; 0 is no replay. By default up to 30 at 1M steps; more at fewer."""
     replay_start: Count | None = None
-    """Steps of real turns alone. By default 30% of decay_steps; usually at most 150,000, or fewer on a large task."""
+    """Steps of real turns alone. By default 150,000; fewer on a large task, or with decay_steps below 500,000."""
 
 
 def can_replay(settings: Any, architecture: Architecture) -> bool:
