@@ -254,6 +254,25 @@ def test_replay_spreads_the_starts_of_episodes_that_are_all_one_length(train, mo
     assert set(np.concatenate(ended)) == {200}  # An episode that was given up is not counted.
 
 
+@pytest.mark.parametrize(
+    ("span", "terminates", "first"), [(3, False, 0.2), (5, False, 0.4303), (8, False, 0.6), (8, True, 0.2)]
+)
+def test_a_slow_body_that_cannot_fall_starts_with_more_noise_in_its_numbers(span, terminates, first):
+    actions = spaces.Tuple([spaces.Box(-1, 1, (2,)), spaces.Discrete(2)])
+    architecture, settings = (
+        Architecture(spaces.Box(-1, 1, (3,)), actions, hidden=(8,)),
+        GresPlusSettings(decay_steps=1000),
+    )
+    replay = ReplayedTurns(settings, Problem(architecture, 1000), 0, np.zeros(architecture.size, np.float32))
+    record, replay.span = Transitions.blank(architecture, 1, 4), span
+    record.terminated[:] = terminates
+    replay.remember(record, 4)
+    for steps, expected in ((0, [first, first, 0.25, 0.25]), (1000, [0.06, 0.06, 0.075, 0.075])):
+        hidden, last = architecture.network.matrices(replay.sigma(steps))
+        assert not hidden.any()
+        np.testing.assert_allclose(last, [expected] * len(last), rtol=1e-3)
+
+
 def test_members_in_the_env_surround_the_mean_policy():
     architecture = Architecture(spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (1,)), hidden=(8,))
     settings = GresPlusSettings(decay_steps=1000)
@@ -339,7 +358,7 @@ def test_replay_waits_its_full_share_where_the_policy_only_dodges_a_penalty(usua
     assert replay.handover.is_replaying
 
 
-@pytest.mark.parametrize("size", [4, 840])
+@pytest.mark.parametrize("size", [4, 960])
 def test_an_earlier_start_makes_a_longer_trial(size):
     handover = Handover(None, 10**6, size)
     for steps in range(1000, 266_000, 1000):

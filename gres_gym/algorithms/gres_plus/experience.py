@@ -44,9 +44,14 @@ def fitting_span(record: Transitions, horizon: int) -> int:
     )
 
 
+def slowness(span: int) -> float:
+    """1 for the shortest span, and more the less happens in a step."""
+    return (span / _LEAST_SPAN) ** 1.5
+
+
 def fitting_gamma(span: int, terminates: bool) -> float:
     """The less happens in a step, the more steps ahead a fall must be seen. With no falls, that only slows learning."""
-    return min(1 - (1 - _LEAST_GAMMA) * (_LEAST_SPAN / span) ** 1.5, _MOST_GAMMA) if terminates else _LEAST_GAMMA
+    return min(1 - (1 - _LEAST_GAMMA) / slowness(span), _MOST_GAMMA) if terminates else _LEAST_GAMMA
 
 
 def rows_of(record: Transitions, layout: ActionLayout, span: int, gamma: float) -> Rows:

@@ -17,6 +17,7 @@ from gres_gym.algorithms.gres_plus.experience import (
     fitting_span,
     row_bytes,
     rows_of,
+    slowness,
 )
 from gres_gym.algorithms.gres_plus.forecast import FORECASTS, Changes
 from gres_gym.algorithms.gres_plus.handover import DROPPED, WARMING, Handover
@@ -51,6 +52,7 @@ _MEAN_SPAN, _MOST_MEAN_SHARE = 0.015, 0.3
 _MEMBERS, _UNIT_NOISE = 4, 0.3
 _NUMBER_NOISE, _OPTION_NOISE, _NOISE_DECAY = 0.2, 0.25, 0.7
 """The deviations of an output in the env, and the share of them that is gone at the end of the budget."""
+_BOLDEST_NOISE = 0.6
 _TEMPERATURE = 0.25
 """Choices are also drawn at random. On states that look alike, members would only repeat one cycle of actions."""
 _TARGET_NOISE, _PESSIMISM = 0.1, 0.35
@@ -123,15 +125,23 @@ class ReplayedTurns(Stateful):
         self.span, self.gamma, self._terminates = 0, 0.0, False
         # Inverses cost the cube of a layer's inputs.
         self._refresh_interval = 64 if inputs < 100 else 128
-        noise = np.zeros(len(parent), np.float32)
-        number_noise = _NUMBER_NOISE * (2 if len(layout.numbers) == 1 else 1)  # No other number helps it to explore.
-        network.matrices(noise)[-1][:] = np.where(architecture.actions.is_choice, _OPTION_NOISE, number_noise)
-        self._noise = like(parent, settings.sigma * noise)
+        self._number_noise = _NUMBER_NOISE * (2 if len(layout.numbers) == 1 else 1)  # No other helps it to explore.
+        weights = np.zeros((2, len(parent)), np.float32)
+        network.matrices(weights[0])[-1][:] = architecture.actions.is_choice
+        network.matrices(weights[1])[-1][:] = ~architecture.actions.is_choice
+        self._option_weights, self._number_weights = like(parent, settings.sigma * weights)
         compile_activation()
 
     def sigma(self, steps: int) -> Array:
         """For the members that play in the env. They only have to explore, so only their last layer is noisy."""
-        return self._noise * (self._noise_left(steps) / self._feature_size)
+        left = self._noise_left(steps)
+        of_numbers = self._number_noise * left + self._extra_noise() * (1 - self.handover.progress(steps))
+        return (self._option_weights * (_OPTION_NOISE * left) + self._number_weights * of_numbers) / self._feature_size
+
+    def _extra_noise(self) -> float:
+        """A slow body averages noise away, and keeps its first gait. More noise is safe where no episode terminates."""
+        wanted = min(_NUMBER_NOISE * slowness(self.span), _BOLDEST_NOISE)
+        return 0.0 if self._terminates else max(wanted - self._number_noise, 0.0)
 
     def action_noise(self, steps: int) -> float:
         """For the members that play in the env."""
