@@ -421,7 +421,7 @@ def test_real_turns_go_on_from_their_own_policy_after_a_failed_trial(train):
     def note(now):
         seen.append((now.metrics["replaying"], now.policy().parameters))
 
-    run = train("gres-plus", "CartPole-v1", steps=60_000, replay_ratio=2, callbacks=[note])
+    run = train("gres-plus", "CartPole-v1", steps=60_000, replay_start=18_000, replay_ratio=2, callbacks=[note])
     began, ended = np.flatnonzero(np.diff([replaying for replaying, _ in seen])) + 1
     assert not np.allclose(seen[ended - 1][1], seen[began][1], atol=0.1)
     np.testing.assert_array_equal(seen[ended][1], seen[began][1])

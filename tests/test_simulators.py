@@ -21,7 +21,9 @@ def test_envpool_learns_with_its_own_time_limit_and_resumes(train, algo):
     def make():
         return pytest.importorskip("envpool").make("CartPole-v1", "gymnasium", num_envs=32, max_episode_steps=150)
 
-    run = train(algo, make(), steps=60_000, eval_episodes=32, brief_replay=True)
+    # Brief replay learns little, so real turns have to.
+    settings = {"replay_start": 18_000} if algo == "gres-plus" else {}
+    run = train(algo, make(), steps=60_000, eval_episodes=32, brief_replay=True, **settings)
     assert (run.mean_return > 140, run.episode_cap, run.distinct_episodes) == (True, None, 32)
     assert resume(run, env=make(), steps=70_000).steps > run.steps
 
