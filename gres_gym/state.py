@@ -1,6 +1,7 @@
 """Checkpointing without pickle: an object's state is numbers and arrays under keys that it declares."""
 
 from collections.abc import Iterator, Mapping
+from functools import reduce
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,7 +18,7 @@ class Stateful:
     """Each declared attribute is a number, an array, a Stateful or a list of those that keeps its length."""
 
     checkpoint_keys: ClassVar[Mapping[str, str]] = {}
-    """From stored key to attribute; a subclass's add to its parents'. The keys are part of the run format."""
+    """From stored key to attribute or dotted path; a subclass's add to its parents'. The keys are in the run format."""
 
     def state(self) -> State:
         state: State = {}
@@ -40,7 +41,10 @@ class Stateful:
         return {key: name for cls in type(self).__mro__ for key, name in vars(cls).get("checkpoint_keys", {}).items()}
 
     def _slots(self) -> Iterator[tuple[str, Any, Any]]:
-        slots: list[tuple[str, Any, Any]] = [(key, vars(self), name) for key, name in self._attributes().items()]
+        slots: list[tuple[str, Any, Any]] = []
+        for key, path in self._attributes().items():
+            *parts, attribute = path.split(".")
+            slots.append((key, vars(reduce(getattr, parts, self)), attribute))
         for key, holder, name in slots:
             value = holder[name]
             if isinstance(value, list):

@@ -15,10 +15,16 @@ Apply = Callable[[int, Array, Array], Array]
 """From a layer's number, its matrix and its inputs to its sums, before they are scaled."""
 
 
-def affine(layer: int, matrix: Array, inputs: Array) -> Array:
+def weighted_sums(matrix: Array, inputs: Array) -> Array:
+    """The matrix's last row is the bias."""
     total = inputs @ matrix[..., :-1, :]
     total += matrix[..., -1:, :]
     return total
+
+
+def affine(layer: int, matrix: Array, inputs: Array) -> Array:
+    """The `Apply` without noise."""
+    return weighted_sums(matrix, inputs)
 
 
 class Network(Protocol):

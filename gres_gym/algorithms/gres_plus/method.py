@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -15,15 +14,13 @@ from gres_gym.algorithms.base import Method, Problem
 from gres_gym.algorithms.gres_plus.advantages import (
     MOST_INPUTS,
     MOST_REPLAYED,
-    Advantages,
     CriticSettings,
     horizons,
-    standard_scores,
 )
 from gres_gym.algorithms.gres_plus.experience import row_bytes
-from gres_gym.algorithms.gres_plus.exploration import Exploration, ExplorationSettings
+from gres_gym.algorithms.gres_plus.exploration import ExplorationSettings
 from gres_gym.algorithms.gres_plus.handover import SMALL_TASK, WARMING
-from gres_gym.algorithms.gres_plus.projection import Whitener, clipped_change, projected, with_ones
+from gres_gym.algorithms.gres_plus.real_turns import RealTurns
 from gres_gym.algorithms.gres_plus.replayed_turns import (
     USUAL_RATE,
     WIDEST_LAYER,
@@ -36,28 +33,17 @@ from gres_gym.algorithms.gres_plus.replayed_turns import (
 from gres_gym.algorithms.settings import Count, NonNegative, Positive, Share, Widths
 from gres_gym.arrays import Array, like, namespace
 from gres_gym.errors import UsageError
-from gres_gym.policy.network import MLP
 from gres_gym.policy.normaliser import Scaling
 from gres_gym.population.population import Population
 from gres_gym.rollout.trajectory import Plan, Trajectory, Transitions
 from gres_gym.seeding import SEED_RANGE, TRAINING
 from gres_gym.spaces.actions import ActionCodec
 from gres_gym.spaces.observations import ObservationCodec
-from gres_gym.turns.credit import credit_rule
 
 _HIGHEST_RATE = 0.2
 _MANY_FEATURES = 32
-_CREDIT_LIMIT = 4.0
-_HIDDEN_SCALE, _HIDDEN_PACE = 0.5, 0.6
-"""Hidden layers get less noise, and step less far for it, as most of it never reaches the action."""
-_DAMPING = 0.2
-"""Added to the covariance of a layer's inputs, as a share of its mean variance."""
 _AVERAGING = 0.7
 """The policy handed back is a running mean of the parents, which keeps this share each round."""
-_CRITIC_EFFORT = 3.0
-"""Remembered steps that the critic trains on for each new one."""
-_BOLDNESS = 0.9
-"""The share of a survival bonus that is refunded when an episode terminates. It fades over decay_steps."""
 _RUIN = 100.0
 """An infinite reward counts as this many times the largest finite one."""
 _WIDE_GENERATION = 16_384
@@ -115,9 +101,9 @@ class GresPlus(Method):
     default_steps = 500_000
     least_generations = 60
     checkpoint_keys: ClassVar = {
-        "advantages": "advantages",
-        "whiteners": "whiteners",
-        "exploration": "exploration",
+        "advantages": "real.advantages",
+        "whiteners": "real.whiteners",
+        "exploration": "real.exploration",
         "average": "average",
         "largest_reward": "largest_reward",
         "replay": "replay",
@@ -128,23 +114,11 @@ class GresPlus(Method):
         if self.problem is None:
             raise UsageError("gres-plus learns from an env's single steps; to optimise a plain function, use es")
         architecture, settings, parent = self.problem.architecture, self.settings, self.parent
-        network, actions = architecture.network, architecture.actions
-        self._layers = [slice(start, stop) for start, stop in pairwise(network.bounds)]
-        self._columns = [slice(start, stop) for start, stop in pairwise(accumulate(network.widths, initial=0))]
-        self._dense = network if isinstance(network, MLP) and not network.toeplitz else None
-        # The more numbers an action has, the less each may stray before the whole is a different action.
-        scales = np.full(len(parent), _HIDDEN_SCALE, np.float32)
-        scales[self._layers[-1]] = len(actions.slots) ** -0.5
-        self._scales, self._limits = like(parent, scales), like(parent, actions.output_limits())
-        # Through a random projection, pixels give the critic more noise than foresight, so it is not shown them.
-        self._is_blind = not isinstance(network, MLP) and architecture.observations.size > MOST_INPUTS
-        features = 0 if self._is_blind else architecture.observations.size + network.state_size
-        self.advantages = Advantages(settings, features, self.seed, parent)
+        self.real, self.average = RealTurns(settings, architecture, self.seed, parent), parent + 0
         # Wide observations dwarf an update's fixed costs, so holding more of them would only take memory.
-        self._longest_generation = self.advantages.usual.window if architecture.observations.size <= MOST_INPUTS else 0
-        shapes = self._dense.shapes if self._dense and settings.whitening else []
-        self.whiteners = [Whitener(rows + 1, _DAMPING, parent) for rows, _ in shapes]
-        self.exploration, self.average = Exploration(settings, self.seed, parent), parent + 0
+        self._longest_generation = (
+            self.real.advantages.usual.window if architecture.observations.size <= MOST_INPUTS else 0
+        )
         self.largest_reward = like(parent, np.zeros(1, np.float32))
         has_replay = can_replay(settings, architecture)
         self.replay = ReplayedTurns(settings, self.problem, self.seed, parent) if has_replay else None
@@ -201,7 +175,7 @@ class GresPlus(Method):
         return {
             "sigma": self._sigma,
             "learning_rate": self.rate,
-            "td_error": float(self.advantages.error[0]),
+            "td_error": float(self.real.advantages.error[0]),
             "replaying": float(self._replaying is not None),
         }
 
@@ -211,7 +185,7 @@ class GresPlus(Method):
 
     @property
     def _sigma(self) -> float:
-        return self.exploration.sigma(self.progress)
+        return self.real.exploration.sigma(self.progress)
 
     @property
     def rounds(self) -> int:
@@ -228,9 +202,9 @@ class GresPlus(Method):
     def sample(self, rng: np.random.Generator) -> Population:
         if self._replaying:
             return replace(self.gaussian(rng, self._replaying.sigma(self.steps)), parent=self.average)
-        sigma, drift = self._sigma * self._scales, self.settings.drift
+        sigma, drift = self._sigma * self.real.scales, self.settings.drift
         population = self.gaussian(rng, math.sqrt(1 - drift) * sigma)
-        return replace(population, centres=self.parent + math.sqrt(drift) * sigma * self.exploration.drifts)
+        return replace(population, centres=self.parent + math.sqrt(drift) * sigma * self.real.exploration.drifts)
 
     def plan(self) -> Plan:
         population, settings = self.ask(), self.settings
@@ -260,14 +234,14 @@ class GresPlus(Method):
         count, steps = trajectory.counted_steps, self.steps + trajectory.counted_steps
         if count:
             record = replace(trajectory.transitions, rewards=self._finite(trajectory.transitions.rewards))
-            self.exploration.note_rewards(record.rewards)
+            self.real.exploration.note_rewards(record.rewards)
             if self.replay:
                 self.replay.remember(record, steps)
             if not self._replaying:
-                credit = self._credit(record, scaling)
+                credit = self.real.credit(record, scaling, self.progress, self.rate, self._rng)
                 if self.steps:  # The first generation played before there was a normaliser.
                     self._ascend(plan.population, record, credit, scaling)
-        self.exploration.move_on(count, self.rounds, self._rng)
+        self.real.exploration.move_on(count, self.rounds, self._rng)
         if self.replay:
             was_replaying = self._replaying
             self.replay.handover.note(steps, trajectory.returns)
@@ -277,80 +251,15 @@ class GresPlus(Method):
                 self.parent = self.average = self.before_replay
         self.end_generation(count)
 
+    def _ascend(self, population: Population, record: Transitions, credit: Array, scaling: Scaling) -> None:
+        rounds = self.rounds
+        step = self.real.step(self.parent, population, record, credit, scaling, rounds)
+        self.parent = self.parent + math.sqrt(rounds) * self.rate * self.real.scales * step
+        self.average = self.average + (1 - _AVERAGING**rounds) * (self.parent - self.average)
+
     def _finite(self, rewards: Array) -> Array:
         xp = namespace(rewards)
         is_finite = xp.isfinite(rewards)
         self.largest_reward = xp.maximum(self.largest_reward, xp.max(xp.where(is_finite, abs(rewards), 0.0)))
         stand_in = _RUIN * xp.where(self.largest_reward > 0, self.largest_reward, 1.0)
         return xp.where(is_finite, rewards, xp.sign(rewards) * stand_in)
-
-    def _credit(self, record: Transitions, scaling: Scaling) -> Array:
-        """Each step's credit, shape (groups, rounds, group_size, turn_length)."""
-        xp, settings = namespace(record.rewards), self.settings
-        turns = (len(record.rewards), -1, settings.group_size, settings.turn_length)
-        if settings.credit == "advantage":
-            boldness = _BOLDNESS * (1 - self.progress)
-            curiosity = settings.curiosity * self.exploration.searching
-            if self._is_blind:  # Nor can it then tell a novel state, or a dangerous one.
-                boldness, curiosity, nothing = 0.0, 0.0, record.observations[..., :0]
-                record = replace(record, observations=nothing, next_observations=nothing)
-            elif record.observations.shape[-1] + record.recurrent.shape[-1] > MOST_INPUTS:
-                # A random projection of raw features would show only those with the largest units.
-                before, after = scaling.apply(record.observations), scaling.apply(record.next_observations)
-                record = replace(record, observations=before, next_observations=after)
-            # The slower the policy moves, the less the critic has to catch up on.
-            effort = _CRITIC_EFFORT * self.rate / settings.learning_rate
-            credit = self.advantages.score(record, effort, boldness, curiosity, self._rng)
-        else:
-            rewards = xp.astype(record.rewards, xp.float64) + settings.reward_shift
-            fitness = credit_rule(settings.credit)(xp.sum(rewards.reshape(turns), axis=-1))
-            credit = standard_scores(fitness[..., None], record.valid.reshape(turns))
-        return xp.astype(credit.clip(-_CREDIT_LIMIT, _CREDIT_LIMIT), xp.float32).reshape(turns)
-
-    def _ascend(self, population: Population, record: Transitions, credit: Array, scaling: Scaling) -> None:
-        xp, settings, network = namespace(credit), self.settings, self._dense
-        inputs: list[Array] = []
-        if network:
-            seen = [_rows(scaling.apply(record.observations)), _rows(record.recurrent)]
-            parent = network.activations(self.parent, *seen)
-            inputs = [with_ones(values) for values in parent[:-1]]
-        if network and settings.projection:
-            members = [_rows(record.activations)[:, layer] for layer in self._columns]
-            changes = [theirs - own for theirs, own in zip(members[:-1], parent[1:-1], strict=True)]
-            changes.append(clipped_change(parent[-1], members[-1], self._limits))
-            layers = [projected(x, change, credit.reshape(-1)) for x, change in zip(inputs, changes, strict=True)]
-            gradient = xp.concat([layer.reshape(-1) for layer in layers])
-            self.exploration.adapt(changes[-1], credit.reshape(-1))
-        else:
-            # Without a critic to foresee the rest of a turn, its first step's credit would miss much of it.
-            of_turns = xp.mean(credit, axis=-1) if self._is_blind else credit[..., 0]
-            gradient = self._weighted_noise(population, xp.sum(of_turns, axis=1))
-        step = self._unit_step(gradient, inputs, record.valid.reshape(-1))
-        last, rounds = self._layers[-1], self.rounds
-        step[: last.start] *= _HIDDEN_PACE
-        step[last] -= math.sqrt(rounds) * settings.weight_decay * self.parent[last]
-        self.parent = self.parent + math.sqrt(rounds) * self.rate * self._scales * step
-        self.average = self.average + (1 - _AVERAGING**rounds) * (self.parent - self.average)
-
-    def _weighted_noise(self, population: Population, fitness: Array) -> Array:
-        """Σ fitness · noise over the members, who have the axes (groups, group_size): the gradient of plain ES."""
-        drift, of_groups = self.settings.drift, namespace(fitness).sum(fitness, axis=1)
-        own, common = population.combine(fitness.reshape(-1)), of_groups @ self.exploration.drifts
-        return math.sqrt(1 - drift) * own + math.sqrt(drift) * common
-
-    def _unit_step(self, gradient: Array, inputs: list[Array], valid: Array) -> Array:
-        """Along the gradient, as far as moves each layer's outputs by 1 or, without whitening, its weights."""
-        xp, gradients = namespace(valid), [gradient[layer] for layer in self._layers]
-        if not self.whiteners:
-            return xp.concat([part / (xp.sqrt(xp.mean(part * part)) + 1e-30) for part in gradients])
-        if not xp.all(valid):
-            inputs = [rows[valid] for rows in inputs]
-        layers = zip(self.whiteners, gradients, inputs, strict=True)
-        return xp.concat(
-            [white.step(part.reshape(rows.shape[1], -1), rows).reshape(-1) for white, part, rows in layers]
-        )
-
-
-def _rows(values: Array) -> Array:
-    """All axes but the last as one."""
-    return values.reshape(math.prod(values.shape[:-1]), values.shape[-1])

@@ -7,6 +7,7 @@ import numpy as np
 from gres_gym.arrays import Array, namespace
 from gres_gym.kernels.activation import activate
 from gres_gym.kernels.simd import WIDTH
+from gres_gym.policy.network import weighted_sums
 
 
 class Pass(NamedTuple):
@@ -33,24 +34,18 @@ def compile_activation() -> None:
     _activated(np.zeros(WIDTH, np.float32), relu=False)
 
 
-def _sums(layer: Array, inputs: Array) -> Array:
-    sums = inputs @ layer[:-1]
-    sums += layer[-1]
-    return sums
-
-
 def outputs(layers: list[Array], inputs: Array, relu: bool) -> Array:
     for layer in layers[:-1]:
-        inputs = _activated(_sums(layer, inputs), relu)
-    return _sums(layers[-1], inputs)
+        inputs = _activated(weighted_sums(layer, inputs), relu)
+    return weighted_sums(layers[-1], inputs)
 
 
 def forward(layers: list[Array], inputs: Array, relu: bool) -> Pass:
     seen = Pass([inputs], [])
     for layer in layers[:-1]:
-        seen.sums.append(_sums(layer, seen.values[-1]))
+        seen.sums.append(weighted_sums(layer, seen.values[-1]))
         seen.values.append(_activated(seen.sums[-1] + 0, relu))
-    seen.values.append(_sums(layers[-1], seen.values[-1]))
+    seen.values.append(weighted_sums(layers[-1], seen.values[-1]))
     return seen
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -106,7 +107,6 @@ class ReplayedTurns(Stateful):
         network = architecture.network
         assert isinstance(network, MLP)
         self._settings, self._network, self._table = settings, network, normal_table(seed, parent)
-        self._nudges = _UNIT_NOISE * self._table
         self._relu = network.activation == "relu"
         self._layout = layout = ActionLayout(architecture.actions, parent)
         self.handover = Handover(settings.replay_start, settings.decay_steps, network.inputs * network.outputs)
@@ -131,6 +131,10 @@ class ReplayedTurns(Stateful):
         network.matrices(weights[1])[-1][:] = ~architecture.actions.is_choice
         self._option_weights, self._number_weights = like(parent, settings.sigma * weights)
         compile_activation()
+
+    @cached_property
+    def _nudges(self) -> Array:
+        return _UNIT_NOISE * self._table
 
     def sigma(self, steps: int) -> Array:
         """For the members that play in the env. They only have to explore, so only their last layer is noisy."""
