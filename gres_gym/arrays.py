@@ -38,6 +38,15 @@ def like(reference: Array, values: Array) -> Array:
     return on_device(values, reference.device)
 
 
+def flushed(values: Array, least: float = 1e-12) -> Array:
+    """With 0 for whatever is smaller than `least`.
+
+    A running mean that gets no more input, as a dead ReLU's, decays to a subnormal number and stays there. Intel
+    processors multiply those about a hundred times more slowly.
+    """
+    return namespace(values).where(abs(values) < least, 0.0, values)
+
+
 def zeros(shape: tuple[int, ...], dtype: str, device: str | None) -> Array:
     """A tensor on a torch device, or a NumPy array where `device` is None."""
     if device is None:

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from toys import AnySpaces, Masked
 
 from gres_gym import resume
+from gres_gym.algorithms.arithmetic import Adam
 from gres_gym.algorithms.base import Problem
 from gres_gym.algorithms.gres_plus.action_critic import ActionCritic, Preconditioner, Sizes
 from gres_gym.algorithms.gres_plus.action_layout import ActionLayout
@@ -16,7 +17,7 @@ from gres_gym.algorithms.gres_plus.experience import MOST_BYTES, Experience, Row
 from gres_gym.algorithms.gres_plus.forecast import Changes
 from gres_gym.algorithms.gres_plus.handover import DROPPED, KEPT, ON_TRIAL, WARMING, Handover
 from gres_gym.algorithms.gres_plus.method import GresPlus, GresPlusSettings
-from gres_gym.algorithms.gres_plus.projection import with_ones
+from gres_gym.algorithms.gres_plus.projection import Whitener, with_ones
 from gres_gym.algorithms.gres_plus.replayed_members import forward, member_slopes, outputs
 from gres_gym.algorithms.gres_plus.replayed_turns import ReplayedTurns
 from gres_gym.policy.architecture import Architecture
@@ -460,3 +461,24 @@ def test_a_run_that_replays_repeats_after_a_resume_and_on_two_workers(train):
     part = train("gres-plus", "Pendulum-v1", workers=1, callbacks=[lambda now: now.steps < 1800], **options)
     resume(part.dir, callbacks=[note])
     np.testing.assert_array_equal(seen[-1], whole)
+
+
+def _subnormal_keys(state):
+    floats = {key: value for key, value in state.items() if value.dtype.kind == "f"}
+    return [key for key, value in floats.items() if (abs(value[value != 0]) < np.finfo(value.dtype).tiny).any()]
+
+
+@pytest.mark.parametrize("kind", ["preconditioner", "whitener", "changes", "adam"])
+def test_a_unit_that_dies_leaves_no_subnormal_numbers_in_a_running_mean(rng, kind):
+    rows, weights = rng.standard_normal((8, 3), np.float32), np.zeros((3, 3), np.float32)
+    part, feed = {
+        "preconditioner": (Preconditioner(weights), lambda x: (part.observe(x, False), part.step(x, x, 1.0))),
+        "whitener": (Whitener(3, 0.2, CPU), lambda x: part.step(x.T @ x, x)),
+        "changes": (Changes(3, rng, CPU), lambda x: part.observe(x, 2 * x, False)),
+        "adam": (Adam(rows, 0.8, square_decay=0.9), lambda x: part.direction(x, 1.0)),
+    }[kind]
+    feed(rows)
+    rows[:, 0] = 0
+    for _ in range(1000):
+        feed(rows)
+        assert not _subnormal_keys(part.state())

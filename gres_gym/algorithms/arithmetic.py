@@ -4,8 +4,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from gres_gym.arrays import Array, namespace
+from gres_gym.arrays import Array, flushed, namespace
 from gres_gym.state import Stateful
+
+_FLUSH_INTERVAL = 64
 
 
 def made_finite(fitness: Array) -> Array:
@@ -66,5 +68,7 @@ class Adam(Stateful):
         self.count += 1
         self.mean = self.mean + (1 - self._momentum) * (gradient - self.mean)
         self.square = self.square + (1 - self._square_decay) * (gradient * gradient - self.square)
+        if not self.count % _FLUSH_INTERVAL:  # Both limits are far below the 1e-12 that is added to the root.
+            self.mean, self.square = flushed(self.mean, 1e-20), flushed(self.square, 1e-32)
         rate *= (1 - self._square_decay**self.count) ** 0.5 / (1 - self._momentum**self.count)
         return rate * self.mean / (namespace(gradient).sqrt(self.square) + 1e-12)

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from gres_gym.arrays import Array, like, namespace
+from gres_gym.arrays import Array, flushed, like, namespace
 from gres_gym.state import Stateful
 
 _MOMENTUM = 0.8
@@ -50,7 +50,8 @@ class Preconditioner(Stateful):
     def observe(self, inputs: Array, is_first: bool) -> None:
         xp, size = namespace(inputs), inputs.shape[-1]
         share = 1.0 if is_first else 1 - _COVARIANCE_DECAY
-        self.covariance = (1 - share) * self.covariance + share / inputs.shape[-2] * (inputs.mT @ inputs)
+        self.covariance = flushed((1 - share) * self.covariance + share / inputs.shape[-2] * (inputs.mT @ inputs))
+        self.momentum = flushed(self.momentum)
         ridge = self._damping / size * xp.linalg.trace(self.covariance)[..., None, None] + 1e-9
         inverse = xp.linalg.inv(self.covariance + ridge * xp.eye(size, dtype=inputs.dtype, device=inputs.device))
         # A checkpoint hands arrays back in row order, and BLAS may round another order differently.

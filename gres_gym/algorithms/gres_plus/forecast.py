@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from gres_gym.arrays import Array, like, namespace
+from gres_gym.arrays import Array, flushed, like, namespace
 from gres_gym.state import Stateful
 
 FORECASTS = 32
@@ -30,7 +30,7 @@ class Changes(Stateful):
         deviations = starts - xp.sort(starts, axis=0)[len(starts) // 2]
         # Near 1 for a feature that varies smoothly, and near 0 for one that mostly rests, as a contact force does.
         evenness = 2 * xp.mean(abs(deviations), axis=0) ** 2 / (xp.mean(deviations * deviations, axis=0) + 1e-12)
-        self.weights = self.weights + share * (evenness.clip(0, 1) - self.weights)
+        self.weights = flushed(self.weights + share * (evenness.clip(0, 1) - self.weights))
         self.scales = self.scales + share * (xp.std(ends - starts, axis=0) + 0.02 - self.scales)
 
     def between(self, starts: Array, ends: Array) -> Array:

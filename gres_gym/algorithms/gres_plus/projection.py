@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from gres_gym.arrays import Array, like, namespace
+from gres_gym.arrays import Array, flushed, like, namespace
 from gres_gym.state import Stateful
 
 MOST_WHITENED = 512
@@ -54,7 +54,8 @@ class Whitener(Stateful):
         if len(self.covariance):
             self.weight = _COVARIANCE_DECAY * self.weight + 1
             spaced = inputs[:: max(count // _COVARIANCE_ROWS, 1)]
-            self.covariance = self.covariance + (spaced.T @ spaced / len(spaced) - self.covariance) / self.weight
+            change = (spaced.T @ spaced / len(spaced) - self.covariance) / self.weight
+            self.covariance = flushed(self.covariance + change)
             step = xp.linalg.solve(self.covariance + xp.linalg.trace(self.covariance) * self._ridge, gradient)
             moved = xp.sum(step * (self.covariance @ step))
         else:
