@@ -20,6 +20,7 @@ from gres_gym.algorithms.gres_plus.method import GresPlus, GresPlusSettings
 from gres_gym.algorithms.gres_plus.projection import Whitener, with_ones
 from gres_gym.algorithms.gres_plus.replayed_members import forward, member_slopes, outputs
 from gres_gym.algorithms.gres_plus.replayed_turns import ReplayedTurns
+from gres_gym.algorithms.gres_plus.scarcity import Scarcity
 from gres_gym.policy.architecture import Architecture
 from gres_gym.policy.normaliser import Scaling
 from gres_gym.rollout.episodes import EpisodeTracker
@@ -266,7 +267,7 @@ def test_a_slow_body_that_cannot_fall_starts_with_more_noise_in_its_numbers(span
     )
     replay = ReplayedTurns(settings, Problem(architecture, 1000), 0, np.zeros(architecture.size, np.float32))
     record, replay.span = Transitions.blank(architecture, 1, 4), span
-    record.terminated[:] = terminates
+    record.rewards[:], record.terminated[:] = 1, terminates
     replay.remember(record, 4)
     for steps, expected in ((0, [first, first, 0.25, 0.25]), (1000, [0.06, 0.06, 0.075, 0.075])):
         hidden, last = architecture.network.matrices(replay.sigma(steps))
@@ -482,3 +483,50 @@ def test_a_unit_that_dies_leaves_no_subnormal_numbers_in_a_running_mean(rng, kin
     for _ in range(1000):
         feed(rows)
         assert not _subnormal_keys(part.state())
+
+
+def test_a_batch_with_a_rare_reward_outweighs_one_without(rng):
+    critic, readout = ActionCritic(Sizes(3, 16, 1, 1), rng, CPU), np.ones((256, 1), np.float32)
+    inputs = with_ones(rng.normal(size=(256, 2)).astype(np.float32))
+    critic.weights[2][:] = 0.01 * rng.normal(size=(16, 1))
+    critic.observe(inputs, is_first=True)
+    pulls = []
+    for targets in (np.float32(inputs[:, 0] > 2), np.zeros(256, np.float32)):
+        critic.preconditioners[0].momentum[:] = 0
+        critic.fit(inputs, readout, targets, pace=0)
+        pulls.append(np.linalg.norm(critic.preconditioners[0].momentum))
+    assert pulls[0] > 3 * pulls[1]
+
+
+@pytest.mark.parametrize(
+    ("usual", "rare", "places", "noise"),
+    [
+        (0, 0, [], 1.0),
+        (0, 1, [3, 9], 0.5),
+        (-1, 0, [3, 9], 0.5),
+        (0, 1, [1, 2, 3, 4], 0.2),
+        (0, -10, [3], 0.2),  # A rare penalty.
+        (1, 1, [], 0.2),  # A bonus for every step.
+        (0, 7, [19], 0.2),  # The whole return at the time limit.
+    ],
+)
+def test_numbers_get_more_noise_the_fewer_steps_pay(usual, rare, places, noise):
+    architecture = Architecture(spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (2,)), hidden=(8,))
+    parent, record = np.zeros(architecture.size, np.float32), Transitions.blank(architecture, 1, 20)
+    replay = ReplayedTurns(GresPlusSettings(decay_steps=1000), Problem(architecture, 20), 0, parent)
+    record.truncated[:, -1], record.rewards[:] = True, usual
+    record.rewards[:, places] = rare
+    replay.remember(record, 20)
+    assert [replay.sigma(steps).max() for steps in (0, 1000)] == pytest.approx([noise, 0.06], rel=1e-3)
+
+
+def test_scarcity_ends_once_steps_pay():
+    architecture, scarcity = Architecture(spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (2,))), Scarcity()
+    record = Transitions.blank(architecture, 1, 500)
+    for _ in range(200):
+        scarcity.note(record)
+    assert scarcity.level == 1
+    record.rewards[:] = 1
+    for _ in range(3):
+        scarcity.note(record)
+    assert scarcity.level == 0

@@ -19,6 +19,7 @@ _TARGET_RATE = 0.4
 _FORECAST_RATE, _FORECAST_SHARE = 0.1, 0.5
 """A forecast's errors pull on the hidden layers with this share of the value's force."""
 _WORST_MISS = 2.0
+_UNIT_DECAY = 0.995
 
 
 def _total(values: Array) -> Array:
@@ -118,6 +119,7 @@ class ActionCritic(Stateful):
         "target": "target",
         "preconditioners": "preconditioners",
         "forecast": "forecast",
+        "unit": "unit",
     }
 
     def __init__(self, sizes: Sizes, rng: np.random.Generator, reference: Array) -> None:
@@ -132,6 +134,8 @@ class ActionCritic(Stateful):
         """A running mean of the weights. It answers every question, as it is the steadier of the two."""
         self.preconditioners = [*map(Preconditioner, self.weights[:2]), Preconditioner(self.weights[2], _HEAD_DAMPING)]
         self.forecast = like(reference, np.zeros((networks, width, forecasts), np.float32))
+        self.unit = like(reference, np.zeros((networks, 1, 1), np.float32))
+        """The largest mean error of recent batches."""
 
     def outputs(self, inputs: Array) -> Array:
         """Shape (networks, rows, outputs)."""
@@ -170,8 +174,9 @@ class ActionCritic(Stateful):
         level = _row_mean(errors)
         weights[3][..., :1] += _HEAD_RATE * pace * level
         errors = (errors - level) * readout
-        # Scaled so that squares stay within float32, whatever the rewards' units.
-        unit = _total(abs(errors)) / shares[1] + 1e-30
+        # Scaled so that squares stay within float32, whatever the rewards' units. The unit outlasts the momentum:
+        # with one of its own, a batch that holds a rare reward would count for less than one that holds none.
+        unit = self.unit = xp.maximum(_UNIT_DECAY * self.unit, _total(abs(errors)) / shares[1] + 1e-30)
         errors /= unit
         upper = _upper_slopes(weights[2] / unit, seen._replace(outputs=seen.outputs / unit), errors)
         if outcomes is not None:

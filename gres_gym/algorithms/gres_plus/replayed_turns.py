@@ -24,6 +24,7 @@ from gres_gym.algorithms.gres_plus.forecast import FORECASTS, Changes
 from gres_gym.algorithms.gres_plus.handover import DROPPED, WARMING, Handover
 from gres_gym.algorithms.gres_plus.projection import with_ones
 from gres_gym.algorithms.gres_plus.replayed_members import compile_activation, forward, member_slopes, outputs
+from gres_gym.algorithms.gres_plus.scarcity import Scarcity
 from gres_gym.algorithms.settings import Count, EvolutionSettings, NonNegative
 from gres_gym.arrays import Array, like, namespace
 from gres_gym.policy.architecture import Architecture
@@ -53,7 +54,8 @@ _MEAN_SPAN, _MOST_MEAN_SHARE = 0.015, 0.3
 _MEMBERS, _UNIT_NOISE = 4, 0.3
 _NUMBER_NOISE, _OPTION_NOISE, _NOISE_DECAY = 0.2, 0.25, 0.7
 """The deviations of an output in the env, and the share of them that is gone at the end of the budget."""
-_BOLDEST_NOISE = 0.6
+_SLOWEST_NOISE, _SEARCHING_NOISE = 0.6, 1.0
+"""A number's noise on the slowest bodies, and while no step pays."""
 _TEMPERATURE = 0.25
 """Choices are also drawn at random. On states that look alike, members would only repeat one cycle of actions."""
 _TARGET_NOISE, _PESSIMISM = 0.1, 0.35
@@ -93,6 +95,7 @@ class ReplayedTurns(Stateful):
         "experience": "experience",
         "critic": "critic",
         "changes": "changes",
+        "scarcity": "scarcity",
         "preconditioners": "preconditioners",
         "updates": "updates",
         "paid_steps": "paid_steps",
@@ -122,7 +125,7 @@ class ReplayedTurns(Stateful):
         self.changes = Changes(network.inputs, np.random.default_rng([seed, 2, 4]), parent) if forecasts else None
         self.preconditioners = [Preconditioner(layer) for layer in network.matrices(parent)]
         self.updates, self.paid_steps, self._feature_size = 0, 0, like(parent, np.ones(1, np.float32))
-        self.span, self.gamma, self._terminates = 0, 0.0, False
+        self.span, self.gamma, self._terminates, self.scarcity = 0, 0.0, False, Scarcity()
         # Inverses cost the cube of a layer's inputs.
         self._refresh_interval = 64 if inputs < 100 else 128
         self._number_noise = _NUMBER_NOISE * (2 if len(layout.numbers) == 1 else 1)  # No other helps it to explore.
@@ -143,8 +146,8 @@ class ReplayedTurns(Stateful):
         return (self._option_weights * (_OPTION_NOISE * left) + self._number_weights * of_numbers) / self._feature_size
 
     def _extra_noise(self) -> float:
-        """A slow body averages noise away, and keeps its first gait. More noise is safe where no episode terminates."""
-        wanted = min(_NUMBER_NOISE * slowness(self.span), _BOLDEST_NOISE)
+        """A slow body averages noise away, and scarce reward has to be found. More is safe where nothing terminates."""
+        wanted = max(min(_NUMBER_NOISE * slowness(self.span), _SLOWEST_NOISE), _SEARCHING_NOISE * self.scarcity.level)
         return 0.0 if self._terminates else max(wanted - self._number_noise, 0.0)
 
     def action_noise(self, steps: int) -> float:
@@ -168,6 +171,8 @@ class ReplayedTurns(Stateful):
         if self.handover.stage == DROPPED:
             self.experience.count = 0
         elif steps > start - _window(start):
+            if len(self._layout.numbers) and not self._terminates:
+                self.scarcity.note(record)
             record = replace(record, rewards=record.rewards + settings.reward_shift)
             if not self.span:  # Once, as a mix of discounts would look like reward.
                 self.span = fitting_span(record, self._horizon)
