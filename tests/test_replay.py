@@ -280,7 +280,7 @@ def test_members_in_the_env_surround_the_mean_policy():
     settings = GresPlusSettings(decay_steps=1000)
     method = GresPlus(np.zeros(architecture.size, np.float32), settings, 0, Problem(architecture, 100))
     method.replay.handover.stage, method.average = KEPT, method.parent + 5
-    np.testing.assert_allclose(np.asarray(method.ask()).mean(axis=0), 5, atol=0.2)
+    np.testing.assert_allclose(np.asarray(method.ask()).mean(axis=0), 5, atol=0.5)  # 4 standard errors of the noise.
 
 
 @pytest.mark.parametrize(("terminates", "values"), [(False, [0, 200]), (True, [65, 65])])
