@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 from gymnasium.vector import SyncVectorEnv
+from safetensors.numpy import load_file
 from test_methods import EVOLUTION
 from toys import Echo, Masked, Spoiled, weights
 
@@ -30,6 +31,10 @@ def cut_at(share):
             raise PowerCut
 
     return cut
+
+
+def last_parent(run):
+    return load_file(run.dir / "checkpoint.safetensors")["learner.method.parent"]
 
 
 def assert_same_run(run, unbroken):
@@ -76,7 +81,13 @@ def test_extending_a_finished_run_gives_the_longer_run(train, algo, backend):
     assert resume(short.dir) == short
     with pytest.raises(GresError, match="already taken"):
         resume(short.dir, steps=1000)
-    assert_same_run(resume(short.dir, steps="40k"), train(algo, "CartPole-v1", steps=40_000, **options))
+    earlier = weights(short)
+    longer, unbroken = resume(short.dir, steps="40k"), train(algo, "CartPole-v1", steps=40_000, **options)
+    np.testing.assert_array_equal(last_parent(longer), last_parent(unbroken))
+    if longer.policy_steps == short.policy_steps:  # A finished run's policy stays if it beats the later ones.
+        np.testing.assert_array_equal(weights(longer), earlier)
+    else:
+        assert_same_run(longer, unbroken)
 
 
 @pytest.mark.parametrize("algo", ["ppo", "a2c"])
