@@ -13,12 +13,12 @@ import numpy as np
 import psutil
 import pytest
 from gymnasium.vector import SyncVectorEnv
-from safetensors.numpy import load_file
 from test_methods import EVOLUTION
 from toys import Echo, Masked, Spoiled, weights
 
 from gres_gym import GresError, evaluate, load, report, resume
 from gres_gym.runs.storage import read_json, write_json
+from gres_gym.training.selection import Selector
 
 
 class PowerCut(Exception):
@@ -31,10 +31,6 @@ def cut_at(share):
             raise PowerCut
 
     return cut
-
-
-def last_parent(run):
-    return load_file(run.dir / "checkpoint.safetensors")["learner.method.parent"]
 
 
 def assert_same_run(run, unbroken):
@@ -75,19 +71,15 @@ def test_a_resumed_run_ends_on_the_policy_of_an_unbroken_one(train, algo, env, o
 @pytest.mark.parametrize(
     ("algo", "backend"), [("es", "auto"), ("gres", "gymnasium"), ("gres-plus", "auto"), ("gres-plus", "gymnasium")]
 )
-def test_extending_a_finished_run_gives_the_longer_run(train, algo, backend):
+def test_extending_a_finished_run_gives_the_longer_run(train, monkeypatch, algo, backend):
+    choose = Selector.choose  # The finished run's policy would stay if it scored better, and hide the longer run's.
+    monkeypatch.setattr(Selector, "choose", lambda selector, last, start: choose(selector, last, None))
     options = {"decay_steps": 30_000, "backend": backend, "validation_episodes": 1, "brief_replay": True}
     short = train(algo, "CartPole-v1", steps=14_000, **options)
     assert resume(short.dir) == short
     with pytest.raises(GresError, match="already taken"):
         resume(short.dir, steps=1000)
-    earlier = weights(short)
-    longer, unbroken = resume(short.dir, steps="40k"), train(algo, "CartPole-v1", steps=40_000, **options)
-    np.testing.assert_array_equal(last_parent(longer), last_parent(unbroken))
-    if longer.policy_steps == short.policy_steps:  # A finished run's policy stays if it beats the later ones.
-        np.testing.assert_array_equal(weights(longer), earlier)
-    else:
-        assert_same_run(longer, unbroken)
+    assert_same_run(resume(short.dir, steps="40k"), train(algo, "CartPole-v1", steps=40_000, **options))
 
 
 @pytest.mark.parametrize("algo", ["ppo", "a2c"])

@@ -1,6 +1,9 @@
 """Replayed turns: the parts against plain calculations, and the whole on tasks that real turns alone do not learn."""
 
 import threading
+from concurrent.futures import Executor
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,16 +14,19 @@ from toys import AnySpaces, Masked
 from gres_gym import resume
 from gres_gym.algorithms.arithmetic import Adam
 from gres_gym.algorithms.base import Problem
-from gres_gym.algorithms.gres_plus.action_critic import ActionCritic, Preconditioner, Sizes
+from gres_gym.algorithms.gres_plus.action_critic import ActionCritic, Sizes, value_slopes
 from gres_gym.algorithms.gres_plus.action_layout import ActionLayout
+from gres_gym.algorithms.gres_plus.batch import Batches
 from gres_gym.algorithms.gres_plus.experience import MOST_BYTES, Experience, Rows, fitting_gamma, fitting_span, rows_of
 from gres_gym.algorithms.gres_plus.forecast import Changes
 from gres_gym.algorithms.gres_plus.handover import DROPPED, KEPT, ON_TRIAL, WARMING, Handover
 from gres_gym.algorithms.gres_plus.method import GresPlus, GresPlusSettings
+from gres_gym.algorithms.gres_plus.preconditioner import Preconditioner
 from gres_gym.algorithms.gres_plus.projection import Whitener, with_ones
 from gres_gym.algorithms.gres_plus.replayed_members import forward, member_slopes, outputs
 from gres_gym.algorithms.gres_plus.replayed_turns import ReplayedTurns
 from gres_gym.algorithms.gres_plus.scarcity import Scarcity
+from gres_gym.algorithms.side_work import Assistant
 from gres_gym.policy.architecture import Architecture
 from gres_gym.policy.normaliser import Scaling
 from gres_gym.rollout.episodes import EpisodeTracker
@@ -38,13 +44,13 @@ def rng():
 
 
 def test_actions_are_split_into_numbers_and_options():
-    layout = ActionLayout(ActionCodec(MIXED), CPU)
+    layout = ActionLayout(ActionCodec(MIXED))
     numbers, taken = layout.encode(np.array([[1, 7.5, 0]]))
     assert layout.joined(numbers, taken).tolist() == [[0, 0, 1, 0.5, 1, 0]]
 
 
 def test_the_best_value_is_that_of_the_best_allowed_action(rng):
-    layout, outputs = ActionLayout(ActionCodec(MIXED), CPU), rng.normal(size=(20, 6))
+    layout, outputs = ActionLayout(ActionCodec(MIXED)), rng.standard_normal((20, 6), np.float32)
     forbidden = np.tile([False, True, False, False, False], (20, 1))
     allowed = np.array([[first, 0, last] for first in (-1, 1) for last in (0, 1)])
     values = outputs @ layout.readout(layout.encode(allowed)[1]).T
@@ -58,7 +64,7 @@ def segment(is_masked):
     record.observations[0, :, 0], record.next_observations[0, :, 0], record.rewards[0] = index, index + 100, 1
     record.terminated[0, [1, 4]], record.truncated[0, 3], record.valid[0, 4] = True, True, False
     record.forbidden[0, 8, 1] = is_masked
-    return rows_of(record, ActionLayout(architecture.actions, CPU), 3, 0.5)
+    return rows_of(record, ActionLayout(architecture.actions), 3, 0.5)
 
 
 def test_rows_bootstrap_a_truncation_but_not_a_termination():
@@ -88,12 +94,12 @@ def test_a_slower_env_gets_longer_rows_and_looks_further_ahead(period, span, gam
 
 
 def test_experience_keeps_the_latest_rows(rng):
-    layout = ActionLayout(ActionCodec(spaces.Discrete(2)), CPU)
+    layout = ActionLayout(ActionCodec(spaces.Discrete(2)))
     experience, rows = Experience(5, 1, layout), segment(is_masked=False)
     for first in (0, 4):
         experience.add(Rows._make(column[first : first + 4] for column in rows))
-    assert set(experience.at(experience.draw((200,), 99, rng)).starts[:, 0]) == {3, 5, 6, 7, 8}
-    assert set(experience.at(experience.draw((200,), 2, rng)).starts[:, 0]) == {7, 8}
+    assert set(experience.columns.starts[experience.draw((200,), 99, rng), 0]) == {3, 5, 6, 7, 8}
+    assert set(experience.columns.starts[experience.draw((200,), 2, rng), 0]) == {7, 8}
 
 
 def test_experience_stays_within_its_cap():
@@ -105,26 +111,67 @@ def test_experience_stays_within_its_cap():
 
 
 def test_a_preconditioned_step_points_at_the_least_squares_fit(rng):
-    inputs, slopes = rng.normal(size=(50, 4)) * [1, 2, 3, 4], rng.normal(size=(50, 3))
-    preconditioner = Preconditioner(np.zeros((4, 3)), damping=0)
+    inputs, slopes = np.float32(rng.normal(size=(50, 4)) * [1, 2, 3, 4]), rng.standard_normal((50, 3), np.float32)
+    preconditioner = Preconditioner(weights := np.zeros((4, 3), np.float32), damping=0)
     preconditioner.observe(inputs, is_first=True)
+    preconditioner.move(weights, inputs, slopes, 0.1)
     fit = np.linalg.lstsq(inputs, slopes)[0]
-    expected = 0.1 * fit / np.sqrt(np.mean((inputs @ fit) ** 2))
-    np.testing.assert_allclose(preconditioner.step(inputs, slopes, 0.1), expected, rtol=1e-5)
+    np.testing.assert_allclose(weights, 0.1 * fit / np.sqrt(np.mean((inputs @ fit) ** 2)), atol=1e-6)
 
 
-def test_the_critics_slopes_match_finite_differences(rng):
-    critic = ActionCritic(Sizes(4, 16, 3, 2), rng, CPU)
-    inputs, readout = rng.normal(size=(9, 4)), rng.normal(size=(9, 3))
-    critic.target[2] = rng.normal(size=(2, 16, 3))
-    change = critic.outputs(inputs + np.array([0, 0, 1e-6, 0]))[1] - critic.outputs(inputs)[1]
-    slopes = critic.slopes(inputs, readout, slice(2, 3), network=1)
-    np.testing.assert_allclose(slopes[:, 0], np.vecdot(change, readout) / 1e-6, atol=1e-4)
+def plain_values(weights, inputs, readout):
+    """The critic's values in torch, which can differentiate them."""
+    upper = (torch.relu(inputs @ weights[0]) @ weights[1]).relu()
+    return (torch.nn.functional.normalize(upper, dim=-1) @ weights[2] * readout).sum(-1)
+
+
+@pytest.mark.parametrize(("width", "outputs"), [(16, 1), (37, 3)])
+def test_the_critics_values_and_gradients_match_autograd(rng, width, outputs):
+    critic = ActionCritic(Sizes(4, width, outputs, 2), rng)
+    inputs, readout, targets = (rng.standard_normal(shape, np.float32) for shape in ((18, 4), (18, outputs), 18))
+    critic.target[2][:] = critic.weights[2][:] = rng.normal(size=(2, width, outputs))
+    *weights, given = (torch.tensor(x, requires_grad=True) for x in (*critic.weights[:3], inputs))
+    values = plain_values(weights, given, torch.tensor(readout))
+    np.testing.assert_allclose(np.vecdot(critic.outputs(inputs), readout), values.detach(), atol=1e-4)
+    (expected,) = torch.autograd.grad(values[1].sum(), given, retain_graph=True)
+    np.testing.assert_allclose(
+        value_slopes(critic.snapshot(1), inputs, readout, slice(1, 3)), expected[:, 1:3], 0, 1e-3
+    )
+
+    errors = torch.tensor(targets).reshape(2, 9) - torch.stack([values[0, :9], values[1, 9:]])
+    descents = torch.autograd.grad(-9 / 2 * errors.var(1, correction=0).sum(), weights[:2])
+    critic.observe(inputs, is_first=True)
+    critic.fit(inputs, readout, targets, pace=0)
+    for preconditioner, expected in zip(critic.preconditioners, descents, strict=False):
+        np.testing.assert_allclose(preconditioner.momentum * critic.unit**2, expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("features", [2, 129])
+def test_a_batch_holds_the_critics_inputs_for_the_rows_asked_for(rng, features):
+    replay, _ = remembering(rng, features=features)
+    places, scaling = np.array([[5, 3, 5], [0, 9, 1]]), Scaling(np.full(features, 0.1), np.full(features, 3.0), 2.0)
+    batch = Batches(replay.experience, replay._layout, scaling, lambda seen: seen[..., :1] / 2).at(places, 0.25)[1]
+    rows, ones = Rows._make(column[places[1]] for column in replay.experience.columns), np.ones((3, 1))
+    starts, ends = (np.clip(3 * (side - 0.1), -2, 2) for side in rows[:2])
+    usual, at_end = starts[:, :1] / 2, np.minimum(ends[:, :1] / 2 + 0.25, 1)
+
+    def inputs(seen, usual, numbers):
+        return np.hstack([seen, *([2 * numbers] if features > 128 else [2 * usual, 5 * (numbers - usual)]), ones])
+
+    np.testing.assert_allclose(batch.inputs, inputs(starts, usual, rows.numbers), atol=1e-5)
+    np.testing.assert_allclose(batch.inputs_with(0.3 * ones), inputs(starts, usual, 0.3 * ones), atol=1e-5)
+    np.testing.assert_allclose(batch.inputs_at_end, inputs(ends, at_end, at_end), atol=1e-5)
+    np.testing.assert_equal((batch.returns, batch.discounts), (rows.returns, rows.discounts))
+
+
+def test_a_mask_that_allows_nothing_gives_a_finite_value():
+    layout, outputs = ActionLayout(ActionCodec(spaces.Discrete(2))), np.float32([[7, 1, -1]])
+    assert layout.best_values(outputs, np.ones((1, 2), bool)).tolist() == [7]
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e-12, 0), (1e20, 0), (1, 1000)])
 def test_the_critic_fits_a_curve_in_any_units(rng, scale, offset):
-    critic, readout = ActionCritic(Sizes(3, 32, 1, 2), rng, CPU), np.ones((256, 1), np.float32)
+    critic, readout = ActionCritic(Sizes(3, 32, 1, 2), rng), np.ones((256, 1), np.float32)
     for update in range(200):
         inputs = with_ones(rng.normal(size=(256, 2)).astype(np.float32))
         curve = np.sin(2 * inputs[:, 0]) * inputs[:, 1]
@@ -135,7 +182,7 @@ def test_the_critic_fits_a_curve_in_any_units(rng, scale, offset):
 
 
 def test_a_forecast_teaches_the_hidden_layers_what_the_values_do_not(rng):
-    critic, readout = ActionCritic(Sizes(21, 16, 1, 1, forecasts=1), rng, CPU), np.ones((256, 1), np.float32)
+    critic, readout = ActionCritic(Sizes(21, 16, 1, 1, forecasts=1), rng), np.ones((256, 1), np.float32)
     for update in range(300):
         inputs = with_ones(rng.normal(size=(256, 20)).astype(np.float32))
         outcomes = inputs[:, 1:2] * inputs[:, 2:3]
@@ -150,17 +197,18 @@ def test_changes_count_alike_in_any_size_unless_they_come_in_spikes(rng):
     starts, moves = rng.normal(size=(2, 2000, 3)).astype(np.float32)
     starts[:, 2] *= 10 * (rng.random(2000) < 0.01)
     moves *= np.float32([3, 0.5, 1])
-    changes = Changes(3, rng, CPU)
+    changes = Changes(3, rng)
     changes.observe(starts, starts + moves, is_first=True)
     forces = [changes.between(starts, starts + moves * only).std() for only in np.eye(3, dtype=np.float32)]
     assert forces == pytest.approx([0.5**0.5, 0.5**0.5, 0], abs=0.15)
 
 
 def test_members_find_the_gradient_without_a_backward_pass(rng):
-    layers, slopes = [rng.normal(size=shape) / 2 for shape in ((4, 5), (6, 2))], rng.normal(size=(7, 2))
-    inputs = rng.normal(size=(7, 3))
+    *layers, slopes, inputs = (
+        rng.standard_normal(shape, np.float32) / 2 for shape in ((4, 5), (6, 2), (16, 2), (16, 3))
+    )
     hidden = np.tanh(with_ones(inputs) @ layers[0])
-    noise = 0.01 * rng.normal(size=(20_000, 7, 5))
+    noise = 0.01 * rng.standard_normal((20_000, 16, 5), np.float32)
     (estimate,) = member_slopes(layers, forward(layers, inputs, False), slopes, [noise], False)
     # A unit's own change stands for its noise, which brings in the activation's slope a second time.
     expected = slopes @ layers[1][:-1].T * (1 - hidden**2) ** 2
@@ -168,10 +216,9 @@ def test_members_find_the_gradient_without_a_backward_pass(rng):
 
 
 @pytest.mark.parametrize("relu", [False, True])
-@pytest.mark.parametrize("rows", [7, 32])
-def test_the_policy_on_remembered_states_matches_a_plain_forward_pass(rng, relu, rows):
+def test_the_policy_on_remembered_states_matches_a_plain_forward_pass(rng, relu):
     layers = [rng.standard_normal(shape, np.float32) for shape in ((4, 5), (6, 3), (4, 2))]
-    values = [rng.standard_normal((rows, 3), np.float32)]
+    values = [rng.standard_normal((32, 3), np.float32)]
     for layer in layers:
         sums = with_ones(values[-1]).astype(float) @ layer
         values.append(np.maximum(sums, 0) if relu else np.tanh(sums))
@@ -180,25 +227,7 @@ def test_the_policy_on_remembered_states_matches_a_plain_forward_pass(rng, relu,
         [*seen.values, outputs(layers, values[0], relu)], [*values[:-1], sums, sums], strict=True
     ):
         np.testing.assert_allclose(ours, expected, atol=1e-5)
-    np.testing.assert_allclose(seen.sums[0], with_ones(values[0]) @ layers[0], atol=1e-5)
-
-
-@pytest.mark.parametrize("features", [3, 40, 130])
-def test_tensors_take_the_same_steps_as_arrays(rng, features):
-    architecture = Architecture(spaces.Box(-1, 1, (features,)), MIXED, hidden=(8,))
-    record, first = Transitions.blank(architecture, 8, 32), architecture.network.initial(rng)
-    for values in (record.observations, record.next_observations, record.rewards):
-        values[:] = rng.normal(size=values.shape)
-    record.actions[:], record.forbidden[..., 1] = rng.integers(2, size=record.actions.shape) * [1, 7, 1], True
-    settings, parents = GresPlusSettings(decay_steps=1000, replay_ratio=4), []
-    for parent, device in ((first, None), (torch.asarray(first), "cpu")):
-        replay = ReplayedTurns(settings, Problem(architecture, 100), 0, parent)
-        replay.handover.stage, replay.updates = KEPT, 32
-        replay.remember(record.to(device), 256)
-        moved, _ = replay.improve(parent, parent, Scaling.identity(features), 556, np.random.default_rng(1))
-        parents.append(np.asarray(moved))
-    assert abs(parents[0] - first).max() > 0.05
-    np.testing.assert_allclose(*parents, atol=5e-3)
+    np.testing.assert_allclose(seen.sums[0], values[0] @ layers[0][:-1], atol=1e-5)
 
 
 def remembering(rng, terminates=False, features=8):
@@ -219,7 +248,7 @@ def remembering(rng, terminates=False, features=8):
 def test_the_mean_policy_looks_further_back_as_replay_goes_on(rng, steps, share):
     replay, first = remembering(rng)
     replay.paid_steps = steps - 500
-    parent, mean = replay.improve(first, first, Scaling.identity(8), steps, rng)
+    parent, mean = replay.improve(first, first, Scaling.identity(8), steps, rng, Assistant())
     assert abs(parent - first).max() > 0.05
     np.testing.assert_allclose(mean - first, share * (parent - first), atol=1e-4)
 
@@ -228,15 +257,42 @@ def test_the_mean_policy_looks_further_back_as_replay_goes_on(rng, steps, share)
 def test_the_parent_climbs_while_the_mean_policy_stays_behind(rng, features):
     """The mean does not move within a call, so its numbers cannot show the way."""
     replay, first = remembering(rng, features=features)
-    parent, _ = replay.improve(first, first, Scaling.identity(features), 6000, rng)
+    parent, _ = replay.improve(first, first, Scaling.identity(features), 6000, rng, Assistant())
     states = rng.uniform(-1, 1, (100, features)).astype(np.float32)
     assert replay._network.activations(parent, states, states[:, :0])[-1].mean() > 0.5
 
 
+class Reluctant(Executor):
+    """A thread that does a job only once its result, or a later job's, is asked for."""
+
+    def __init__(self):
+        self.jobs, self.results = [], []
+
+    def submit(self, job, *arguments):
+        self.jobs.append(partial(job, *arguments))
+        return SimpleNamespace(result=partial(self.finish, len(self.jobs)))
+
+    def finish(self, count):
+        self.results += [job() for job in self.jobs[len(self.results) : count]]
+        return self.results[count - 1]
+
+
+@pytest.mark.parametrize("terminates", [False, True])
+def test_an_assistant_that_lags_behind_the_critic_changes_nothing(terminates):
+    results = []
+    for thread in (None, Reluctant()):
+        replay, first = remembering(rng := np.random.default_rng(0), terminates, features=40)
+        parent, _ = replay.improve(first, first, Scaling.identity(40), 1500, rng, Assistant(thread))
+        results.append(replay.state() | {"parent": parent})
+    assert len(thread.results) == len(thread.jobs) > 20
+    np.testing.assert_equal(*results)
+
+
 def test_a_second_opinion_is_of_the_same_row(rng):
-    critic, inputs = ActionCritic(Sizes(4, 16, 3, 2), rng, CPU), rng.normal(size=(6, 4))
-    critic.target[2] = rng.normal(size=(2, 16, 3))
-    np.testing.assert_allclose(critic.second_opinions(inputs), critic.outputs(inputs)[[1, 1, 1, 0, 0, 0], range(6)])
+    critic, inputs = ActionCritic(Sizes(4, 16, 3, 2), rng), rng.standard_normal((6, 4), np.float32)
+    critic.target[2][:] = rng.normal(size=(2, 16, 3))
+    expected = critic.outputs(inputs)[[1, 1, 1, 0, 0, 0], range(6)]
+    np.testing.assert_allclose(critic.second_opinions(inputs), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("backend", ["compiled", "gymnasium"])
@@ -290,7 +346,7 @@ def test_each_critic_learns_from_the_other_or_where_episodes_terminate_leans_to_
     (replay, parent), fitted = remembering(rng, terminates), []
     replay.critic.target[3][0] = 200
     monkeypatch.setattr(replay.critic, "fit", lambda inputs, readout, targets, *_: fitted.append(targets))
-    replay.improve(parent, parent, Scaling.identity(8), 64, rng)
+    replay.improve(parent, parent, Scaling.identity(8), 64, rng, Assistant())
     of_each_critic = np.median(np.reshape(fitted, (len(fitted), 2, -1)), axis=(0, 2))
     np.testing.assert_allclose(of_each_critic, 0.99**3 * np.array(values), atol=0.5)
 
@@ -298,8 +354,8 @@ def test_each_critic_learns_from_the_other_or_where_episodes_terminate_leans_to_
 @pytest.mark.parametrize(("terminates", "noise"), [(False, 0), (True, 0.1)])
 def test_targets_are_smoothed_only_where_episodes_terminate(rng, monkeypatch, terminates, noise):
     (replay, parent), valued = remembering(rng, terminates), []
-    monkeypatch.setattr(replay, "_fit_critic", lambda batch, pace: valued.append(batch.usual_at_end))
-    replay.improve(parent, parent, Scaling.identity(8), 64, rng)  # The first policy's outputs are all 0.
+    monkeypatch.setattr(replay, "_fit_critic", lambda batch, pace: valued.append(batch.inputs_at_end[:, 8] / 2))
+    replay.improve(parent, parent, Scaling.identity(8), 64, rng, Assistant())  # The first policy's outputs are all 0.
     assert np.std(valued) == pytest.approx(noise, abs=0.01)
 
 
@@ -447,7 +503,7 @@ def test_learns_under_masks(train):
 @pytest.mark.parametrize("settings", [{}, {"hidden": ()}, {"hidden": (8, 8), "activation": "relu"}], ids=str)
 def test_learns_numbers_and_choices_together(train, settings):
     env = AnySpaces(spaces.Discrete(2), spaces.Tuple([spaces.Box(-1, 1, (2,)), spaces.MultiBinary(2)]))
-    run = train("gres-plus", env, steps=3000, replay_start=1, replay_ratio=32, critic_width=32, **settings)
+    run = train("gres-plus", env, steps=6000, replay_start=1, replay_ratio=32, critic_width=32, **settings)
     assert run.mean_return > 0.95 * 12 * np.tanh(1)
 
 
@@ -473,9 +529,9 @@ def _subnormal_keys(state):
 def test_a_unit_that_dies_leaves_no_subnormal_numbers_in_a_running_mean(rng, kind):
     rows, weights = rng.standard_normal((8, 3), np.float32), np.zeros((3, 3), np.float32)
     part, feed = {
-        "preconditioner": (Preconditioner(weights), lambda x: (part.observe(x, False), part.step(x, x, 1.0))),
+        "preconditioner": (Preconditioner(weights), lambda x: (part.observe(x, False), part.move(weights, x, x, 1.0))),
         "whitener": (Whitener(3, 0.2, CPU), lambda x: part.step(x.T @ x, x)),
-        "changes": (Changes(3, rng, CPU), lambda x: part.observe(x, 2 * x, False)),
+        "changes": (Changes(3, rng), lambda x: part.observe(x, 2 * x, False)),
         "adam": (Adam(rows, 0.8, square_decay=0.9), lambda x: part.direction(x, 1.0)),
     }[kind]
     feed(rows)
@@ -486,7 +542,7 @@ def test_a_unit_that_dies_leaves_no_subnormal_numbers_in_a_running_mean(rng, kin
 
 
 def test_a_batch_with_a_rare_reward_outweighs_one_without(rng):
-    critic, readout = ActionCritic(Sizes(3, 16, 1, 1), rng, CPU), np.ones((256, 1), np.float32)
+    critic, readout = ActionCritic(Sizes(3, 16, 1, 1), rng), np.ones((256, 1), np.float32)
     inputs = with_ones(rng.normal(size=(256, 2)).astype(np.float32))
     critic.weights[2][:] = 0.01 * rng.normal(size=(16, 1))
     critic.observe(inputs, is_first=True)

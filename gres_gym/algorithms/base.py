@@ -8,6 +8,7 @@ from gymnasium import Space
 
 from gres_gym.algorithms.arithmetic import centred_ranks, made_finite, orthogonalised
 from gres_gym.algorithms.settings import EpisodeSettings
+from gres_gym.algorithms.side_work import Assistant
 from gres_gym.arrays import Array, like, namespace, to_numpy
 from gres_gym.errors import UsageError
 from gres_gym.policy.architecture import Architecture, cnn_or_mlp
@@ -218,7 +219,7 @@ class Method(Stateful):
         """Whether episodes that run on between generations should start at different times in different lanes."""
         return False
 
-    def side_work(self, scaling: Scaling) -> Callable[[], None] | None:
+    def side_work(self, scaling: Scaling) -> Callable[[Assistant], None] | None:
         """Learning that needs no new steps. It runs between `plan` and `learn`, perhaps while the members play."""
         return None
 

@@ -1,8 +1,7 @@
 """Evolution as an algorithm for the training loop. `EvolutionLearner.advance` is one generation, top to bottom."""
 
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -12,6 +11,7 @@ from threadpoolctl import threadpool_limits
 from gres_gym.algorithms.base import Method, Problem
 from gres_gym.algorithms.interface import Job
 from gres_gym.algorithms.memory import check_evolution_memory
+from gres_gym.algorithms.side_work import SideWork
 from gres_gym.arrays import on_device, to_numpy
 from gres_gym.envs.task import Task
 from gres_gym.errors import GresError, UsageError
@@ -59,9 +59,7 @@ class EvolutionLearner(Stateful):
             self._collector.collect(self.method.plan(), self._scaling(), 0)
             # Our matrices are small, so threads would only fight the workers for their cores. torch is loaded by now.
             stack.enter_context(threadpool_limits(1))
-            # OpenMP's limit is per thread.
-            thread = ThreadPoolExecutor(1, initializer=threadpool_limits, initargs=(1,))
-            self._thread = stack.enter_context(thread) if placement.trains_in_pool and pool.size > 1 else None
+            self._side_work = stack.enter_context(closing(SideWork(pool if placement.trains_in_pool else None)))
             self._stack = stack.pop_all()
 
     def advance(self, steps_left: int, seconds_left: float, before_cut: Callable[[], None]) -> Episodes | None:
@@ -77,7 +75,7 @@ class EvolutionLearner(Stateful):
 
         # 3. Collect: the bank runs the members, and the envs step. Meanwhile the method may learn from older steps.
         plan = replace(plan, expected_length=self._longest_episode) if self._job.placement.device else plan
-        with self._alongside(self.method.side_work(scaling)):
+        with self._side_work.alongside(self.method.side_work(scaling), lanes * limit * task.traits.step_seconds):
             trajectory = self._collector.collect(plan, scaling, limit, seconds_left).to(self._device)
         self._masked |= trajectory.masked
         if trajectory.timed_out:
@@ -95,17 +93,7 @@ class EvolutionLearner(Stateful):
         # 5. Update the parent, and the normaliser for the next generation.
         self.method.learn(plan, trajectory, scaling)
         self.normaliser.add(trajectory.counted_steps, trajectory.moments.sum((0, 1)))
-        return episodes
-
-    @contextmanager
-    def _alongside(self, work: Callable[[], None] | None) -> Iterator[None]:
-        """A thread does the work while other processes play. Envs in this one would only fight it for the GIL."""
-        pending = self._thread.submit(work) if work and self._thread else None
-        yield
-        if pending:
-            pending.result()
-        elif work:
-            work()
+        return episodes._replace(compile_seconds=self._side_work.compile_seconds)
 
     def _new_method(self, parent: np.ndarray) -> Method:
         job = self._job

@@ -23,6 +23,8 @@ class Episodes(NamedTuple):
     still_open: int = 0
     infos: dict[str, float] | None = None
     """The mean of each number in the ended episodes' last `info`."""
+    compile_seconds: float = 0.0
+    """Of the time that it took, what does not count as training."""
 
 
 def _moments(observations: Array) -> Array:

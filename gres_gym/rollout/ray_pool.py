@@ -115,6 +115,9 @@ class RayPool:
         self._heard_from.add(number)
         return result
 
+    def give_way(self) -> None:
+        """Ray already starts its workers at a low priority."""
+
     def close(self) -> None:
         with self._stack:
             for actor in self.actors:

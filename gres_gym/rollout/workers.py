@@ -21,6 +21,7 @@ from gres_gym.rollout.gymnasium_lanes import WorkerEnvs
 
 _HEARTBEAT_SECONDS = 0.2
 _START_SECONDS = 120
+_GIVING_WAY = 7  # Niceness. Much more would starve the workers on a busy machine.
 
 
 class Call(NamedTuple):
@@ -81,6 +82,9 @@ class WorkerPool(Protocol):
     def run(self, calls: dict[int, Call], catch_up: Callable[[int], Call]) -> list[Any]:
         """Make each worker's call. A pool that replaces a lost worker first makes its `catch_up` call."""
 
+    def give_way(self) -> None:
+        """From now on, let this process go first where it shares cores with the workers."""
+
     def close(self) -> None: ...
 
 
@@ -92,6 +96,9 @@ class OneProcess:
 
     def run(self, calls: dict[int, Call], catch_up: Callable[[int], Call]) -> list[Any]:
         return [self._worker.handle(call) for call in calls.values()]
+
+    def give_way(self) -> None:
+        """There are no workers."""
 
     def close(self) -> None:
         self._worker.close()
@@ -187,6 +194,11 @@ class Processes:
         raise EnvError(
             f"worker {number} hangs: it took no step in {patience:g} s; if the env is that slow, raise stall_seconds"
         )
+
+    def give_way(self) -> None:
+        with suppress(AttributeError, OSError):  # Windows has no such priorities, and a worker may have died.
+            for process, _ in self._workers:
+                os.setpriority(os.PRIO_PROCESS, process.pid, os.getpriority(os.PRIO_PROCESS, 0) + _GIVING_WAY)
 
     def close(self) -> None:
         for process, connection in self._workers:

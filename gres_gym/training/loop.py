@@ -124,7 +124,7 @@ class _Loop(Stateful):
             episodes = self._learner.advance(steps - self.steps, seconds - self._train_seconds, self._before_cut)
             if episodes is None:
                 return "steps"
-            self._train_seconds += perf_counter() - began
+            self._train_seconds += perf_counter() - began - episodes.compile_seconds
             self.steps, self._generations = self.steps + episodes.steps, self._generations + 1
             self._recent.add(episodes)
             fraction = min(max(self.steps / steps, self._train_seconds / seconds), 1.0)

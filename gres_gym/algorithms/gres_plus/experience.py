@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from gres_gym.algorithms.gres_plus.action_layout import ActionLayout
-from gres_gym.arrays import Array, like, namespace, to_numpy
 from gres_gym.rollout.trajectory import Transitions
 from gres_gym.state import State, Stateful
 
@@ -21,21 +20,21 @@ _LEAST_GAMMA, _MOST_GAMMA = 0.99, 0.997
 class Rows(NamedTuple):
     """Runs of a few steps, one a row. Observations are raw, as the normaliser moves on."""
 
-    starts: Array
-    ends: Array
-    numbers: Array
-    taken: Array
+    starts: np.ndarray
+    ends: np.ndarray
+    numbers: np.ndarray
+    taken: np.ndarray
     """With `numbers`, the first step's action."""
-    forbidden: Array
-    forbidden_at_end: Array
-    returns: Array
-    discounts: Array
+    forbidden: np.ndarray
+    forbidden_at_end: np.ndarray
+    returns: np.ndarray
+    discounts: np.ndarray
     """On the value of the end: 0 after a termination."""
 
 
 def fitting_span(record: Transitions, horizon: int) -> int:
     """The steps in a row: as many as the median feature takes to move by its own deviation, within limits."""
-    starts, ends = (to_numpy(side[record.valid]) for side in (record.observations, record.next_observations))
+    starts, ends = (side[record.valid] for side in (record.observations, record.next_observations))
     paces = np.mean(np.square(ends - starts, dtype=np.float64), axis=0)
     moves = paces > 0  # A goal or a map says nothing about time.
     times = np.sqrt(starts.var(axis=0, dtype=np.float64)[moves] / paces[moves])
@@ -56,10 +55,10 @@ def fitting_gamma(span: int, terminates: bool) -> float:
 
 def rows_of(record: Transitions, layout: ActionLayout, span: int, gamma: float) -> Rows:
     """Join each valid step with those after it, up to `span` in all, as far as the episode and the segment go."""
-    xp, is_break = namespace(record.valid), record.terminated | record.truncated
+    is_break = record.terminated | record.truncated
     is_break[:, -1] = True
     steps = {name: value.reshape(-1, *value.shape[2:]) for name, value in record.arrays().items() if value.shape[-1]}
-    is_break, firsts = is_break.reshape(-1), xp.nonzero(steps["valid"])[0]
+    is_break, firsts = is_break.reshape(-1), np.nonzero(steps["valid"])[0]
     lasts, returns = firsts, steps["rewards"][firsts]
     for ahead in range(1, span):
         goes_on = ~is_break[lasts]
@@ -72,11 +71,11 @@ def rows_of(record: Transitions, layout: ActionLayout, span: int, gamma: float) 
         *layout.encode(steps["actions"][firsts]),
         forbidden[firsts],
         forbidden[lasts + ~is_break[lasts]],
-        xp.astype(returns, xp.float32),
-        gamma ** xp.astype(lasts - firsts + 1, xp.float32) * ~stops,
+        np.astype(returns, np.float32),
+        gamma ** np.astype(lasts - firsts + 1, np.float32) * ~stops,
     )
     if forbidden.any():  # The mask that follows a break is not recorded, and the value there depends on it.
-        known = xp.nonzero(stops | ~is_break[lasts])[0]
+        known = np.nonzero(stops | ~is_break[lasts])[0]
         rows = Rows._make(column[known] for column in rows)
     return rows
 
@@ -91,36 +90,31 @@ class Experience(Stateful):
     def __init__(self, capacity: int, features: int, layout: ActionLayout) -> None:
         self.capacity, self.count = capacity, 0
         numbers, options = (len(layout.numbers),), (len(layout.options),)
-        shapes = Rows((features,), (features,), numbers, options, options, options, (), ())
-        self._columns = Rows._make(
-            like(layout.limits, np.zeros((capacity, *shape), bool if "forbidden" in name else np.float32))
-            for name, shape in shapes._asdict().items()
+        shapes = (features,), (features,), numbers, options, options, options, (), ()
+        self.columns = Rows._make(
+            np.zeros((capacity, *shape), bool if "forbidden" in name else np.float32)
+            for name, shape in zip(Rows._fields, shapes, strict=True)
         )
 
     def add(self, rows: Rows) -> None:
         count = min(len(rows.returns), self.capacity)
         first = self.count % self.capacity
         fitting = min(count, self.capacity - first)
-        for column, values in zip(self._columns, rows, strict=True):
+        for column, values in zip(self.columns, rows, strict=True):
             column[first : first + fitting], column[: count - fitting] = values[:fitting], values[fitting:count]
         self.count += count
 
-    def draw(self, shape: tuple[int, ...], latest: int, rng: np.random.Generator) -> Array:
+    def draw(self, shape: tuple[int, ...], latest: int, rng: np.random.Generator) -> np.ndarray:
         """Places among the `latest` rows. Newer ones are likelier, as they have been replayed less."""
         ages = min(latest, self.count, self.capacity) * rng.random(shape) ** 1.5
-        return like(self._columns.returns, (self.count - 1 - ages.astype(np.int64)) % self.capacity)
-
-    def at(self, places: Array) -> Rows:
-        if isinstance(places, np.ndarray):  # On short rows, `take` is several times as fast as indexing.
-            return Rows._make(column.take(places, axis=0) for column in self._columns)
-        return Rows._make(column[places] for column in self._columns)
+        return (self.count - 1 - ages.astype(np.int64)) % self.capacity
 
     def state(self) -> State:
         """Only the rows in use."""
-        used = {name: to_numpy(column[: self.count]) for name, column in self._columns._asdict().items()}
+        used = {name: column[: self.count] for name, column in self.columns._asdict().items()}
         return used | {"count": np.asarray(self.count)}
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
         self.count = int(state["count"])
-        for name, column in self._columns._asdict().items():
-            column[: len(state[name])] = like(column, state[name])
+        for name, column in self.columns._asdict().items():
+            column[: len(state[name])] = state[name]

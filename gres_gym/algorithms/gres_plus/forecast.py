@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from gres_gym.arrays import Array, flushed, like, namespace
+from gres_gym.arrays import flushed
 from gres_gym.state import Stateful
 
 FORECASTS = 32
@@ -20,21 +20,20 @@ class Changes(Stateful):
 
     checkpoint_keys: ClassVar = {"weights": "weights", "scales": "scales"}
 
-    def __init__(self, features: int, rng: np.random.Generator, reference: Array) -> None:
-        self._mix = like(reference, rng.standard_normal((features, FORECASTS), np.float32))
+    def __init__(self, features: int, rng: np.random.Generator) -> None:
+        self._mix = rng.standard_normal((features, FORECASTS), np.float32)
         self.weights, self.scales = self._mix[:, 0] * 0, self._mix[:, 0] * 0
 
-    def observe(self, starts: Array, ends: Array, is_first: bool) -> None:
+    def observe(self, starts: np.ndarray, ends: np.ndarray, is_first: bool) -> None:
         """Bring the weights up to date, from standardised observations."""
-        xp, share = namespace(starts), 1.0 if is_first else 1 - _MEMORY
-        deviations = starts - xp.sort(starts, axis=0)[len(starts) // 2]
+        share = 1.0 if is_first else 1 - _MEMORY
+        deviations = starts - np.sort(starts, axis=0)[len(starts) // 2]
         # Near 1 for a feature that varies smoothly, and near 0 for one that mostly rests, as a contact force does.
-        evenness = 2 * xp.mean(abs(deviations), axis=0) ** 2 / (xp.mean(deviations * deviations, axis=0) + 1e-12)
+        evenness = 2 * np.mean(abs(deviations), axis=0) ** 2 / (np.mean(deviations * deviations, axis=0) + 1e-12)
         self.weights = flushed(self.weights + share * (evenness.clip(0, 1) - self.weights))
-        self.scales = self.scales + share * (xp.std(ends - starts, axis=0) + 0.02 - self.scales)
+        self.scales = self.scales + share * (np.std(ends - starts, axis=0) + 0.02 - self.scales)
 
-    def between(self, starts: Array, ends: Array) -> Array:
-        """Shape (rows, FORECASTS), with mean 0 and a deviation of about 1."""
+    def between(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """Shape (rows, FORECASTS), with a deviation of about 1."""
         weights = self.weights / (self.scales * (self.weights @ self.weights + 1e-12) ** 0.5)
-        changes = (ends - starts) @ (weights[:, None] * self._mix)
-        return changes - namespace(changes).mean(changes, axis=0)
+        return (ends - starts) @ (weights[:, None] * self._mix)

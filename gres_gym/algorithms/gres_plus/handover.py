@@ -6,7 +6,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from gres_gym.arrays import on_host
 from gres_gym.rollout.trajectory import Transitions
 from gres_gym.state import Stateful
 
@@ -65,7 +64,7 @@ class Handover(Stateful):
 
     def note_rewards(self, record: Transitions) -> None:
         if self.stage == WAITING and self.start < self._latest:
-            rewards, valid, ends = on_host([record.rewards, record.valid, record.terminated])
+            rewards, valid, ends = record.rewards, record.valid, record.terminated
             self._pay[1] *= math.exp(-valid.sum() / _RECENT_STEPS)
             self._pay += [(len(x), x.sum(dtype=float)) for x in (rewards[valid & ends], rewards[valid & ~ends])]
 

@@ -31,7 +31,8 @@ from gres_gym.algorithms.gres_plus.replayed_turns import (
     capacity,
 )
 from gres_gym.algorithms.settings import Count, NonNegative, Positive, Share, Widths
-from gres_gym.arrays import Array, like, namespace
+from gres_gym.algorithms.side_work import Assistant
+from gres_gym.arrays import Array, like, namespace, on_host, to_numpy
 from gres_gym.errors import UsageError
 from gres_gym.policy.normaliser import Scaling
 from gres_gym.population.population import Population
@@ -121,7 +122,7 @@ class GresPlus(Method):
         )
         self.largest_reward = like(parent, np.zeros(1, np.float32))
         has_replay = can_replay(settings, architecture)
-        self.replay = ReplayedTurns(settings, self.problem, self.seed, parent) if has_replay else None
+        self.replay = ReplayedTurns(settings, self.problem, self.seed, to_numpy(parent)) if has_replay else None
         self.before_replay = parent + 0
         """What real turns go on from if replay fails its trial."""
 
@@ -201,7 +202,8 @@ class GresPlus(Method):
 
     def sample(self, rng: np.random.Generator) -> Population:
         if self._replaying:
-            return replace(self.gaussian(rng, self._replaying.sigma(self.steps)), parent=self.average)
+            sigma = like(self.parent, self._replaying.sigma(self.steps))
+            return replace(self.gaussian(rng, sigma), parent=self.average)
         sigma, drift = self._sigma * self.real.scales, self.settings.drift
         population = self.gaussian(rng, math.sqrt(1 - drift) * sigma)
         return replace(population, centres=self.parent + math.sqrt(drift) * sigma * self.real.exploration.drifts)
@@ -222,12 +224,14 @@ class GresPlus(Method):
         # Not while the critic warms up, as the few episodes that end then give the score to beat.
         return self._replaying is not None and self._replaying.handover.stage != WARMING
 
-    def side_work(self, scaling: Scaling) -> Callable[[], None] | None:
+    def side_work(self, scaling: Scaling) -> Callable[[Assistant], None] | None:
         replay = self._replaying
         return partial(self._improve, replay, scaling) if replay and replay.experience.count else None
 
-    def _improve(self, replay: ReplayedTurns, scaling: Scaling) -> None:
-        self.parent, self.average = replay.improve(self.parent, self.average, scaling, self.steps, self._rng)
+    def _improve(self, replay: ReplayedTurns, scaling: Scaling, assistant: Assistant) -> None:
+        parent, average, mean, scale = on_host([self.parent, self.average, scaling.mean, scaling.scale])
+        moved = replay.improve(parent, average, Scaling(mean, scale, scaling.limit), self.steps, self._rng, assistant)
+        self.parent, self.average = (like(self.parent, vector) for vector in moved)
 
     def learn(self, plan: Plan, trajectory: Trajectory, scaling: Scaling) -> None:
         assert trajectory.transitions is not None
@@ -236,7 +240,7 @@ class GresPlus(Method):
             record = replace(trajectory.transitions, rewards=self._finite(trajectory.transitions.rewards))
             self.real.exploration.note_rewards(record.rewards)
             if self.replay:
-                self.replay.remember(record, steps)
+                self.replay.remember(record.to(None), steps)
             if not self._replaying:
                 credit = self.real.credit(record, scaling, self.progress, self.rate, self._rng)
                 if self.steps:  # The first generation played before there was a normaliser.

@@ -2,15 +2,16 @@
 
 import math
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any, ClassVar
 
 import numpy as np
 
 from gres_gym.algorithms.base import Problem
-from gres_gym.algorithms.gres_plus.action_critic import ActionCritic, Preconditioner, Sizes
+from gres_gym.algorithms.gres_plus.action_critic import ActionCritic, Sizes
 from gres_gym.algorithms.gres_plus.action_layout import ActionLayout
-from gres_gym.algorithms.gres_plus.batch import Batch, input_count, is_split
+from gres_gym.algorithms.gres_plus.batch import Batch, Batches, input_count
 from gres_gym.algorithms.gres_plus.experience import (
     MOST_BYTES,
     Experience,
@@ -22,11 +23,10 @@ from gres_gym.algorithms.gres_plus.experience import (
 )
 from gres_gym.algorithms.gres_plus.forecast import FORECASTS, Changes
 from gres_gym.algorithms.gres_plus.handover import DROPPED, WARMING, Handover
-from gres_gym.algorithms.gres_plus.projection import with_ones
-from gres_gym.algorithms.gres_plus.replayed_members import compile_activation, forward, member_slopes, outputs
+from gres_gym.algorithms.gres_plus.replayed_policy import ReplayedPolicy, Verdict
 from gres_gym.algorithms.gres_plus.scarcity import Scarcity
 from gres_gym.algorithms.settings import Count, EvolutionSettings, NonNegative
-from gres_gym.arrays import Array, like, namespace
+from gres_gym.algorithms.side_work import Assistant
 from gres_gym.policy.architecture import Architecture
 from gres_gym.policy.network import MLP
 from gres_gym.policy.normaliser import Scaling
@@ -35,6 +35,8 @@ from gres_gym.rollout.trajectory import Transitions
 from gres_gym.state import Stateful
 
 BATCH = 256
+_BATCHES_AT_ONCE, _NUMBERS_AT_ONCE = 8, 2**17
+"""Limits on the batches that are made together, so that they stay in the cache."""
 WIDEST_LAYER = 1024
 WIDEST_ROUND = 4096
 """An env that gives more steps than this in a round gives them faster than they could be replayed."""
@@ -62,8 +64,6 @@ _TARGET_NOISE, _PESSIMISM = 0.1, 0.35
 """Where episodes terminate, a target's action is smoothed as in TD3, and its value lies this far from the two critics'
 mean to the lower one."""
 _GAP = 0.5
-_PULL, _CENTRING = 0.25, 0.1
-"""How strongly a number is drawn to the one that was played, and to the middle of its range."""
 
 
 class ReplaySettings(EvolutionSettings):
@@ -90,28 +90,29 @@ def capacity(settings: Any, architecture: Architecture) -> int:
 
 
 class ReplayedTurns(Stateful):
+    """On the CPU, also where a GPU plays: an update is a long chain of small steps, each of which would be a launch."""
+
     checkpoint_keys: ClassVar = {
         "handover": "handover",
         "experience": "experience",
         "critic": "critic",
         "changes": "changes",
         "scarcity": "scarcity",
-        "preconditioners": "preconditioners",
+        "preconditioners": "policy.preconditioners",
         "updates": "updates",
         "paid_steps": "paid_steps",
-        "feature_size": "_feature_size",
+        "feature_size": "policy.feature_size",
         "span": "span",
         "gamma": "gamma",
         "terminates": "_terminates",
     }
 
-    def __init__(self, settings: Any, problem: Problem, seed: int, parent: Array) -> None:
+    def __init__(self, settings: Any, problem: Problem, seed: int, parent: np.ndarray) -> None:
         architecture, self._horizon = problem
         network = architecture.network
         assert isinstance(network, MLP)
         self._settings, self._network, self._table = settings, network, normal_table(seed, parent)
-        self._relu = network.activation == "relu"
-        self._layout = layout = ActionLayout(architecture.actions, parent)
+        self._layout = layout = ActionLayout(architecture.actions)
         self.handover = Handover(settings.replay_start, settings.decay_steps, network.inputs * network.outputs)
         self.experience = Experience(capacity(settings, architecture), network.inputs, layout)
         inputs = input_count(network.inputs, len(layout.numbers))
@@ -121,10 +122,10 @@ class ReplayedTurns(Stateful):
         networks = 2 if len(layout.numbers) and not is_small else 1
         forecasts = FORECASTS if len(layout.numbers) and network.inputs > FORECASTS else 0
         sizes = Sizes(inputs, width, 1 + len(layout.options), networks, forecasts)
-        self.critic = ActionCritic(sizes, np.random.default_rng([seed, 2, 3]), parent)
-        self.changes = Changes(network.inputs, np.random.default_rng([seed, 2, 4]), parent) if forecasts else None
-        self.preconditioners = [Preconditioner(layer) for layer in network.matrices(parent)]
-        self.updates, self.paid_steps, self._feature_size = 0, 0, like(parent, np.ones(1, np.float32))
+        self.critic = ActionCritic(sizes, np.random.default_rng([seed, 2, 3]))
+        self.changes = Changes(network.inputs, np.random.default_rng([seed, 2, 4])) if forecasts else None
+        self.policy = ReplayedPolicy(network, layout, parent, _POLICY_PACE * min(settings.learning_rate, USUAL_RATE))
+        self.updates = self.paid_steps = 0
         self.span, self.gamma, self._terminates, self.scarcity = 0, 0.0, False, Scarcity()
         # Inverses cost the cube of a layer's inputs.
         self._refresh_interval = 64 if inputs < 100 else 128
@@ -132,18 +133,18 @@ class ReplayedTurns(Stateful):
         weights = np.zeros((2, len(parent)), np.float32)
         network.matrices(weights[0])[-1][:] = architecture.actions.is_choice
         network.matrices(weights[1])[-1][:] = ~architecture.actions.is_choice
-        self._option_weights, self._number_weights = like(parent, settings.sigma * weights)
-        compile_activation()
+        self._option_weights, self._number_weights = settings.sigma * weights
 
     @cached_property
-    def _nudges(self) -> Array:
+    def _nudges(self) -> np.ndarray:
         return _UNIT_NOISE * self._table
 
-    def sigma(self, steps: int) -> Array:
+    def sigma(self, steps: int) -> np.ndarray:
         """For the members that play in the env. They only have to explore, so only their last layer is noisy."""
         left = self._noise_left(steps)
         of_numbers = self._number_noise * left + self._extra_noise() * (1 - self.handover.progress(steps))
-        return (self._option_weights * (_OPTION_NOISE * left) + self._number_weights * of_numbers) / self._feature_size
+        of_outputs = self._option_weights * (_OPTION_NOISE * left) + self._number_weights * of_numbers
+        return of_outputs / self.policy.feature_size
 
     def _extra_noise(self) -> float:
         """A slow body averages noise away, and scarce reward has to be found. More is safe where nothing terminates."""
@@ -180,8 +181,14 @@ class ReplayedTurns(Stateful):
             self.experience.add(rows_of(record, self._layout, self.span, self.gamma))
 
     def improve(
-        self, parent: Array, mean: Array, scaling: Scaling, steps: int, rng: np.random.Generator
-    ) -> tuple[Array, Array]:
+        self,
+        parent: np.ndarray,
+        mean: np.ndarray,
+        scaling: Scaling,
+        steps: int,
+        rng: np.random.Generator,
+        assistant: Assistant,
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The parent and its running mean, after the updates that the steps since the last call pay for.
 
         The parent follows every swing of the critic, so it is the mean that plays, and that the critic values.
@@ -191,95 +198,62 @@ class ReplayedTurns(Stateful):
         paid, self.paid_steps = max(self.paid_steps, start), steps
         count = int(steps * ratio / BATCH) - int(paid * ratio / BATCH)
         layers, mean_layers = ([x * len(x) ** -0.5 for x in self._network.matrices(own)] for own in (parent, mean))
-        scaling = scaling._replace(mean=like(parent, scaling.mean), scale=like(parent, scaling.scale))
-
-        def batch_at(places: Array) -> Batch:
-            rows = self.experience.at(places)
-            rows = rows._replace(starts=scaling.apply(rows.starts), ends=scaling.apply(rows.ends))
-            at_end = self._numbers(mean_layers, rows.ends)
-            noise = _TARGET_NOISE * _part(self._table, rng, *at_end.shape) if self._terminates else 0
-            usual = self._numbers(mean_layers, rows.starts) if is_split(self._network.inputs) else None
-            return Batch(rows, usual, self._layout.clipped(at_end + noise))
-
-        for places in self.experience.draw((count, BATCH), _window(steps), rng):
+        policy, window, jobs = self.policy, _window(steps), []
+        batches = Batches(self.experience, self._layout, scaling, partial(policy.numbers, mean_layers))
+        at_once = min(max(_NUMBERS_AT_ONCE // (BATCH * self.critic.sizes.inputs), 1), _BATCHES_AT_ONCE)
+        draws = [self._draw(min(at_once, left), BATCH, window, rng) for left in range(count, 0, -at_once)]
+        # The critic needs only the mean policy, so the assistant may move the parent some updates behind it.
+        for batch in chain.from_iterable(assistant.map(batches.at, draws)):
             if self.updates % self._refresh_interval == 0 or self.updates in (4, 12, 32):
-                self._refresh(layers, batch_at(self.experience.draw((4 * BATCH,), _window(steps), rng)))
-            batch = batch_at(places)
+                (sample,) = batches.at(*self._draw(1, 4 * BATCH, window, rng))
+                jobs.append(assistant.start(policy.observe, layers, sample.starts, not self.updates))
+                self._observe(sample)
             regrets = self._fit_critic(batch, pace * self._settled(_SETTLING))
             self.updates += 1
             if self.handover.stage != WARMING and self.updates % _POLICY_DELAY == 0:
-                self._ascend(layers, batch, regrets, pace * self._settled(_POLICY_SETTLING), rng)
-        parent = namespace(parent).concat([(layer * len(layer) ** 0.5).reshape(-1) for layer in layers])
+                noise = [_part(self._nudges, rng, _MEMBERS, BATCH, width) for width in self._network.hidden]
+                verdict, own_pace = self._verdict(regrets), pace * self._settled(_POLICY_SETTLING)
+                jobs.append(assistant.start(policy.ascend, layers, batch, verdict, noise, own_pace))
+        for wait in jobs:
+            wait()
+        parent = np.concat([(layer * len(layer) ** 0.5).reshape(-1) for layer in layers])
         share = min((steps - paid) / (_MEAN_SPAN * (steps - start) + 1), _MOST_MEAN_SHARE)
         return parent, mean + share * (parent - mean)
 
-    def _numbers(self, layers: list[Array], observations: Array) -> Array:
-        if not len(self._layout.numbers):
-            return observations[:, :0]
-        return self._layout.clipped(outputs(layers, observations, self._relu)[:, self._layout.numbers])
+    def _draw(self, batches: int, rows: int, window: int, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
+        """The places of some batches' rows, and the noise that smooths their targets."""
+        places, numbers = self.experience.draw((batches, rows), window, rng), len(self._layout.numbers)
+        return places, _TARGET_NOISE * _part(self._table, rng, batches, rows, numbers) if self._terminates else 0.0
 
-    def _refresh(self, layers: list[Array], batch: Batch) -> None:
-        rows = batch.rows
-        self.critic.observe(batch.inputs(rows.numbers), not self.updates)
+    def _observe(self, sample: Batch) -> None:
+        self.critic.observe(sample.inputs, not self.updates)
         if self.changes:
-            self.changes.observe(rows.starts, rows.ends, not self.updates)
-        inputs = [with_ones(values) for values in forward(layers, rows.starts, self._relu).values[:-1]]
-        for preconditioner, values in zip(self.preconditioners, inputs, strict=True):
-            preconditioner.observe(values, not self.updates)
-        self._feature_size = (inputs[-1] * inputs[-1]).mean().reshape(1) ** 0.5
+            self.changes.observe(sample.starts, sample.ends, not self.updates)
 
-    def _fit_critic(self, batch: Batch, pace: float) -> Array:
+    def _fit_critic(self, batch: Batch, pace: float) -> np.ndarray:
         """One step towards each row's reward plus the value at its end. Returns the options' regrets, if any."""
-        rows, layout, regrets = batch.rows, self._layout, None
-        xp, inputs = namespace(rows.returns), batch.inputs(rows.numbers)
-        targets = rows.returns + rows.discounts * self._values_at_end(batch)
-        if len(layout.options):
+        targets, regrets = batch.returns + batch.discounts * self._values_at_end(batch), batch.taken[:, :0]
+        if len(self._layout.options):
             # Advantage learning (Bellemare et al., 2016) widens the gaps between options, and keeps the best.
-            regrets = layout.regrets(xp.mean(self.critic.outputs(inputs), axis=0), rows.forbidden)
-            targets -= _GAP * xp.vecdot(regrets, rows.taken)
-        changes = self.changes.between(rows.starts, rows.ends) if self.changes else None
-        self.critic.fit(inputs, layout.readout(rows.taken), targets, pace, changes)
+            regrets = self._layout.regrets(self.critic.outputs(batch.inputs).mean(axis=0), batch.forbidden)
+            targets -= _GAP * np.vecdot(regrets, batch.taken)
+        changes = self.changes.between(batch.starts, batch.ends) if self.changes else None
+        self.critic.fit(batch.inputs, batch.readout, targets, pace, changes)
         return regrets
 
-    def _values_at_end(self, batch: Batch) -> Array:
-        inputs, forbidden = batch.inputs_at_end(), batch.rows.forbidden_at_end
+    def _values_at_end(self, batch: Batch) -> np.ndarray:
         if not self._terminates:
-            return self._layout.best_values(self.critic.second_opinions(inputs), forbidden)
-        values = self._layout.best_values(self.critic.outputs(inputs), forbidden)
+            return self._layout.best_values(self.critic.second_opinions(batch.inputs_at_end), batch.forbidden_at_end)
+        values = self._layout.best_values(self.critic.outputs(batch.inputs_at_end), batch.forbidden_at_end)
         return (values[0] + values[-1] - _PESSIMISM * abs(values[0] - values[-1])) / 2
 
-    def _ascend(self, layers: list[Array], batch: Batch, regrets: Array, pace: float, rng: np.random.Generator) -> None:
-        xp, layout = namespace(layers[0]), self._layout
-        parent = forward(layers, batch.rows.starts, self._relu)
-        numbers, options = parent.outputs[:, layout.numbers], parent.outputs[:, layout.options]
-        if len(layout.numbers):
-            numbers = self._number_slopes(numbers, batch, pace)
-        if len(layout.options):  # The best option's output is drawn to 1, and the other allowed ones to 0.
-            options = (xp.astype(regrets <= 0, xp.float32) - options) * ~batch.rows.forbidden
-        slopes = layout.joined(numbers, options)
-        noise = [_part(self._nudges, rng, _MEMBERS, *sums.shape) for sums in parent.sums]
-        distance = _POLICY_PACE * min(self._settings.learning_rate, USUAL_RATE) * pace
-        for index, estimate in enumerate([*member_slopes(layers, parent, slopes, noise, self._relu), slopes]):
-            layers[index] += self.preconditioners[index].step(with_ones(parent.values[index]), estimate, distance)
-
-    def _number_slopes(self, unclipped: Array, batch: Batch, pace: float) -> Array:
-        xp, numbers, rows = namespace(unclipped), self._layout.clipped(unclipped), batch.rows
-        columns = slice(-1 - numbers.shape[1], -1)
-        network = self.updates // _POLICY_DELAY % self.critic.sizes.networks
-        slopes = self.critic.slopes(batch.inputs(numbers), self._layout.readout(rows.taken), columns, network)
-        slopes /= xp.max(abs(slopes)) + 1e-30
-        # Rows count nearly alike, so that a few states where much is at stake do not drown the rest.
-        squares = xp.mean(slopes * slopes, axis=1, keepdims=True)
-        slopes *= 1.3 / (squares**0.5 + 0.3 * xp.mean(squares) ** 0.5 + 1e-30)
-        excess = unclipped - numbers  # An output beyond its limit goes no further, and is drawn back.
-        slopes = slopes * (excess * slopes <= 0) - 0.3 * excess
-        # The critic knows only the actions near those that were played, the less so the more numbers they have.
-        # That matters for good where a wrong one can end the episode. And noise explores little at a limit.
-        pull = _PULL * min(numbers.shape[1], 8) ** 0.5 * (1 if self._terminates else self._settled(_POLICY_SETTLING))
-        return slopes + pull * (rows.numbers - numbers) - _CENTRING * pace * numbers
+    def _verdict(self, regrets: np.ndarray) -> Verdict:
+        weights = self.critic.snapshot(self.updates // _POLICY_DELAY % self.critic.sizes.networks)
+        # The critic's ignorance matters for good where a wrong action can end the episode.
+        return Verdict(weights, regrets, 1 if self._terminates else self._settled(_POLICY_SETTLING))
 
 
-def _part(table: Array, rng: np.random.Generator, *shape: int) -> Array:
+def _part(table: np.ndarray, rng: np.random.Generator, *shape: int) -> np.ndarray:
     first = int(rng.integers(len(table) - math.prod(shape)))
     return table[first : first + math.prod(shape)].reshape(shape)
 

@@ -2,7 +2,6 @@
 
 from typing import ClassVar
 
-from gres_gym.arrays import on_host
 from gres_gym.rollout.trajectory import Transitions
 from gres_gym.state import Stateful
 
@@ -28,14 +27,13 @@ class Scarcity(Stateful):
 
     def note(self, record: Transitions) -> None:
         """The record has at least one valid step."""
-        rewards, valid, truncated = on_host([record.rewards, record.valid, record.truncated])
-        rewards = rewards[valid]
+        rewards = record.rewards[record.valid]
         self._lowest = min(self._lowest, float(rewards.min()))
         pays = rewards > self._lowest
         self._steps = max(min(self._steps + len(pays), _RECENT_STEPS), len(pays))
         self._paying += len(pays) / self._steps * (float(pays.mean()) - self._paying)
         self._has_paid |= bool(pays.any())
-        self._has_paid_midway |= bool(pays[~truncated[valid]].any())
+        self._has_paid_midway |= bool(pays[~record.truncated[record.valid]].any())
 
     @property
     def level(self) -> float:

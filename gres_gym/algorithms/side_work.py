@@ -1,0 +1,74 @@
+"""Learning that needs no new steps, spread over the cores that play leaves free. The result is the same on any."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
+from time import thread_time
+from typing import Any, NamedTuple, TypeVar
+
+from numba.core.event import install_timer
+from threadpoolctl import threadpool_limits
+
+from gres_gym.rollout.workers import WorkerPool
+
+_T = TypeVar("_T")
+_LEAD_FOR_AN_ASSISTANT = 1.5
+"""Two threads lose time to the GIL. That pays only where learning takes so many times as long as play."""
+
+
+class Assistant(NamedTuple):
+    """Does jobs in the order given: on its one thread, or at once if it has none."""
+
+    thread: Executor | None = None
+
+    def start(self, job: Callable[..., _T], *arguments: Any) -> Callable[[], _T]:
+        """Returns what to call for the job's result."""
+        if self.thread:
+            return self.thread.submit(job, *arguments).result
+        result = job(*arguments)
+        return lambda: result
+
+    def map(self, job: Callable[..., _T], calls: Iterable[tuple[Any, ...]]) -> Iterator[_T]:
+        """The job's result for each tuple of arguments. A thread works on the next while the caller uses one."""
+        started: deque[Callable[[], _T]] = deque()
+        for arguments in calls:
+            started.append(self.start(job, *arguments))
+            if len(started) > bool(self.thread):
+                yield started.popleft()()
+        yield from (result() for result in started)
+
+
+class SideWork:
+    def __init__(self, pool: WorkerPool | None) -> None:
+        """`pool` has the workers that play. Envs in this process would only fight a thread for the GIL."""
+        # Threads start with their first job. OpenMP's limit is per thread.
+        self._learner, self._helper = (ThreadPoolExecutor(1, "", threadpool_limits, (1,)) for _ in range(2))
+        self._pool, self._last_seconds = pool if pool and pool.size > 1 else None, 0.0
+        self.compile_seconds = 0.0
+        """Of the last work. Many runs never have any, so its kernels are not compiled in advance."""
+
+    @contextmanager
+    def alongside(self, work: Callable[[Assistant], None] | None, env_seconds: float) -> Iterator[None]:
+        """Have the work done by the end of this block, whose env steps would take so long on one core."""
+        self.compile_seconds = 0.0
+        if work and self._pool:
+            self._pool.give_way()
+            is_assisted = self._last_seconds * (self._pool.size - 1) > _LEAD_FOR_AN_ASSISTANT * env_seconds
+            pending = self._learner.submit(self._timed, work, Assistant(self._helper if is_assisted else None))
+            yield
+            pending.result()
+        else:
+            yield
+            if work:
+                self._timed(work, Assistant())
+
+    def _timed(self, work: Callable[[Assistant], None], assistant: Assistant) -> None:
+        began, compiling = thread_time(), [0.0]
+        with install_timer("numba:compiler_lock", compiling.append):
+            work(assistant)
+        self._last_seconds, self.compile_seconds = thread_time() - began, compiling[-1]
+
+    def close(self) -> None:
+        self._learner.shutdown()
+        self._helper.shutdown()
