@@ -32,8 +32,8 @@ from common import (
     run,
     run_sections,
 )
+from replay_cores import replay_rates
 
-from gres_gym import Progress
 from gres_gym.formatting import count
 from gres_gym.rollout.workers import OneProcess
 from gres_gym.training.registry import BUILT_IN
@@ -99,21 +99,9 @@ def bare() -> str:
 
 @section
 def replay_cores() -> str:
-    def replay_rate(env: str, cores: int) -> float:
-        marks: list[tuple[int, float]] = []
-
-        def note(now: Progress) -> None:
-            if now.steps >= 30_000:  # The critic has warmed up, and the policy learns too.
-                marks.append((now.steps, now.train_seconds))
-
-        settings = UNSCORED | {"decay_steps": 1_000_000, "replay_start": 10_000}
-        with on_cores(cores):
-            run("gres-plus", env, steps=55_000, settings=settings, preset=False, workers=cores, callbacks=[note])
-        return (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1])
-
     rows = []
     for env in ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5", "Humanoid-v5"):
-        one, two = replay_rate(env, 1), replay_rate(env, 2)
+        one, two = replay_rates(env)
         rows.append([env, count(one), f"{count(two)} (**{two / one:.2f}×**)"])
     return markdown(["steps/s", "one core", "two cores"], rows)
 

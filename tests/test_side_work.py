@@ -1,7 +1,9 @@
 """Who does the learning that runs beside play, and what of it counts as training time."""
 
 import os
+import threading
 from contextlib import closing
+from functools import partial
 from types import SimpleNamespace
 
 import numba
@@ -13,23 +15,28 @@ from gres_gym.algorithms.side_work import SideWork
 from gres_gym.rollout.workers import Processes
 
 
-@pytest.mark.parametrize(
-    ("workers", "env_seconds", "assisted"), [(1, 0.1, False), (2, 0.1, True), (2, 1, False), (4, 1, True)]
-)
-def test_learning_gets_an_assistant_once_it_has_far_outlasted_play(monkeypatch, workers, env_seconds, assisted):
-    monkeypatch.setattr(side_work, "thread_time", iter(range(9)).__next__)  # The work takes a second.
-    threads = []
-    with closing(SideWork(SimpleNamespace(size=workers, give_way=lambda: None))) as side:
-        for _ in range(2):
-            with side.alongside(lambda assistant: threads.append(bool(assistant.thread)), env_seconds):
-                pass
-    assert threads == [False, assisted]
+def test_learning_has_help_from_when_it_far_outlasts_play_until_play_outlasts_it(monkeypatch):
+    clock, helped = threading.local(), []
+    monkeypatch.setattr(side_work, "perf_counter", lambda: getattr(clock, "now", 0))
+
+    def take(seconds):
+        clock.now = getattr(clock, "now", 0) + seconds
+
+    def learn(seconds, assistant):
+        helped.append(bool(assistant.thread))
+        take(seconds)
+
+    with closing(SideWork(SimpleNamespace(size=2, give_way=lambda: None))) as side:
+        for seconds in (1.2, 2, 1, 0.5, 1):
+            with side.alongside(partial(learn, seconds)):
+                take(1)
+    assert helped == [False, False, True, True, False]
 
 
 def test_compiling_is_noted_only_for_the_work_that_did_it():
     side, double, noted = SideWork(None), numba.njit(lambda x: 2 * x), []
     for _ in range(2):
-        with side.alongside(lambda assistant: double(1), 0):
+        with side.alongside(lambda assistant: double(1)):
             pass
         noted.append(side.compile_seconds > 0)
     assert noted == [True, False]

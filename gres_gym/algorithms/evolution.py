@@ -75,7 +75,7 @@ class EvolutionLearner(Stateful):
 
         # 3. Collect: the bank runs the members, and the envs step. Meanwhile the method may learn from older steps.
         plan = replace(plan, expected_length=self._longest_episode) if self._job.placement.device else plan
-        with self._side_work.alongside(self.method.side_work(scaling), lanes * limit * task.traits.step_seconds):
+        with self._side_work.alongside(self.method.side_work(scaling)):
             trajectory = self._collector.collect(plan, scaling, limit, seconds_left).to(self._device)
         self._masked |= trajectory.masked
         if trajectory.timed_out:

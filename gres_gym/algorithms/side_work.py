@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
-from time import thread_time
+from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
 from numba.core.event import install_timer
@@ -13,8 +13,8 @@ from threadpoolctl import threadpool_limits
 from gres_gym.rollout.workers import WorkerPool
 
 _T = TypeVar("_T")
-_LEAD_FOR_AN_ASSISTANT = 1.5
-"""Two threads lose time to the GIL. That pays only where learning takes so many times as long as play."""
+_LAG_TO_GET_HELP, _LAG_TO_KEEP_HELP = 1.4, 0.8
+"""Learning's time over play's. Two threads lose time to the GIL and take it from play, so help does not always pay."""
 
 
 class Assistant(NamedTuple):
@@ -44,30 +44,32 @@ class SideWork:
         """`pool` has the workers that play. Envs in this process would only fight a thread for the GIL."""
         # Threads start with their first job. OpenMP's limit is per thread.
         self._learner, self._helper = (ThreadPoolExecutor(1, "", threadpool_limits, (1,)) for _ in range(2))
-        self._pool, self._last_seconds = pool if pool and pool.size > 1 else None, 0.0
+        self._pool, self._has_help = pool if pool and pool.size > 1 else None, False
         self.compile_seconds = 0.0
         """Of the last work. Many runs never have any, so its kernels are not compiled in advance."""
 
     @contextmanager
-    def alongside(self, work: Callable[[Assistant], None] | None, env_seconds: float) -> Iterator[None]:
-        """Have the work done by the end of this block, whose env steps would take so long on one core."""
+    def alongside(self, work: Callable[[Assistant], None] | None) -> Iterator[None]:
+        """Have the work done by the end of this block, in which the members play."""
         self.compile_seconds = 0.0
         if work and self._pool:
             self._pool.give_way()
-            is_assisted = self._last_seconds * (self._pool.size - 1) > _LEAD_FOR_AN_ASSISTANT * env_seconds
-            pending = self._learner.submit(self._timed, work, Assistant(self._helper if is_assisted else None))
+            began = perf_counter()
+            pending = self._learner.submit(self._timed, work, Assistant(self._helper if self._has_help else None))
             yield
-            pending.result()
+            played = perf_counter() - began
+            self._has_help = pending.result() > played * (_LAG_TO_KEEP_HELP if self._has_help else _LAG_TO_GET_HELP)
         else:
             yield
             if work:
                 self._timed(work, Assistant())
 
-    def _timed(self, work: Callable[[Assistant], None], assistant: Assistant) -> None:
-        began, compiling = thread_time(), [0.0]
+    def _timed(self, work: Callable[[Assistant], None], assistant: Assistant) -> float:
+        began, compiling = perf_counter(), [0.0]
         with install_timer("numba:compiler_lock", compiling.append):
             work(assistant)
-        self._last_seconds, self.compile_seconds = thread_time() - began, compiling[-1]
+        self.compile_seconds = compiling[-1]
+        return perf_counter() - began - self.compile_seconds
 
     def close(self) -> None:
         self._learner.shutdown()
