@@ -33,6 +33,17 @@ def test_learning_has_help_from_when_it_far_outlasts_play_until_play_outlasts_it
     assert helped == [False, False, True, True, False]
 
 
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_a_helper_and_the_learner_share_out_the_cores_and_leave_the_caller_all():
+    allowed, seen = os.sched_getaffinity(0), []
+    with closing(SideWork(SimpleNamespace(size=2, give_way=lambda: None))) as side:
+        for side._has_help in (True, False):
+            with side.alongside(lambda x: seen.append((os.sched_getaffinity(0), x.start(os.sched_getaffinity, 0)()))):
+                pass
+    assert seen[0][0] and seen[0][1] == allowed - seen[0][0] != set()
+    assert seen[1][0] == os.sched_getaffinity(0) == allowed
+
+
 def test_compiling_is_noted_only_for_the_work_that_did_it():
     side, double, noted = SideWork(None), numba.njit(lambda x: 2 * x), []
     for _ in range(2):

@@ -1,9 +1,10 @@
 """Learning that needs no new steps, spread over the cores that play leaves free. The result is the same on any."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +16,12 @@ from gres_gym.rollout.workers import WorkerPool
 _T = TypeVar("_T")
 _LAG_TO_GET_HELP, _LAG_TO_KEEP_HELP = 1.4, 0.8
 """Learning's time over play's. Two threads lose time to the GIL and take it from play, so help does not always pay."""
+
+
+def _keep_to(share: slice) -> None:
+    """Hold this thread to a share of the process's cores."""
+    with suppress(AttributeError, OSError):  # Only Linux can, and a share of one core may be empty.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(os.getpid()))[share])
 
 
 class Assistant(NamedTuple):
@@ -54,6 +61,10 @@ class SideWork:
         self.compile_seconds = 0.0
         if work and self._pool:
             self._pool.give_way()
+            # Two threads that wake each other would often be put on one core.
+            self._learner.submit(_keep_to, slice(0, None, 2 if self._has_help else 1))
+            if self._has_help:
+                self._helper.submit(_keep_to, slice(1, None, 2))
             began = perf_counter()
             pending = self._learner.submit(self._timed, work, Assistant(self._helper if self._has_help else None))
             yield
