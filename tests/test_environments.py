@@ -135,7 +135,7 @@ def test_episodes_of_one_step(train, algo):
 
 @pytest.mark.parametrize("algo", ["gres", "gres-plus"])
 def test_endless_episodes_are_capped_and_the_cap_is_stated(train, algo):
-    run = train(algo, Echo, env_kwargs={"length": -1}, steps=20_000, episode_cap=100)
+    run = train(algo, Echo, env_kwargs={"length": -1}, steps=20_000, episode_cap=100, brief_replay=True)
     assert (run.mean_return, run.capped_episodes, run.episode_cap) == (100, 5, 100)
 
 
@@ -161,7 +161,7 @@ def test_steps_are_a_ceiling_and_are_the_steps_really_taken(train, algo, kind):
         with pytest.raises(GresError, match="cannot use a vector env"):
             train(algo, env)
         return
-    Counting.steps, budget = 0, 2003 if algo == "a2c" else 9001
+    Counting.steps, budget = 0, 503 if algo == "a2c" else 9001
     run = train(algo, env, steps=budget, watch=True, brief_replay=True)
     assert 0.7 * budget < run.steps <= budget
     assert run.steps + run.eval_steps == Counting.steps

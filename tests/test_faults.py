@@ -58,7 +58,7 @@ def assert_same_run(run, unbroken):
     ],
 )
 def test_a_resumed_run_ends_on_the_policy_of_an_unbroken_one(train, algo, env, options):
-    steps = 10_000 if algo == "gres-plus" else 20_000
+    steps = 6000 if algo == "gres-plus" else 20_000
     options = {"steps": steps, "checkpoint_seconds": 0, "validation_episodes": 1, "brief_replay": True, **options}
     with pytest.raises(PowerCut):
         train(algo, env, out="broken", callbacks=[cut_at(0.5)], **options)

@@ -32,6 +32,7 @@ def scrambled(kind, seen, acted, normalising=None, network=None, **options):
     env = DummyVecEnv([lambda: AnySpaces(seen, acted)])
     if normalising is not None:
         env = VecNormalize(env, **normalising)
+        env.seed(0)
         for _ in range(5):
             env.reset()
     options |= {"buffer_size": 10} if kind in (SAC, TD3, DQN) else {}

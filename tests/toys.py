@@ -172,7 +172,8 @@ class AnySpaces(gym.Env):
         self.observation_space, self.action_space = observation_space, action_space
 
     def reset(self, *, seed=None, options=None):
-        self.observation_space.seed(seed)
+        if seed is not None:
+            self.observation_space.seed(seed)
         self.clock = 0
         return self.observation_space.sample(), {}
 

@@ -80,7 +80,8 @@ class EvolutionLearner(Stateful):
         self._masked |= trajectory.masked
         if trajectory.timed_out:
             self.restart_episodes()
-            return Episodes(int(trajectory.steps.sum()) + int(trajectory.idle_steps))
+            steps = int(trajectory.steps.sum()) + int(trajectory.idle_steps)
+            return Episodes(steps, compile_seconds=self._side_work.compile_seconds)
         if limit < wanted and not (trajectory.terminated | trajectory.truncated).all():
             before_cut()
 
